@@ -1,0 +1,1 @@
+"""The reduction, the M-steps and the driver. Nothing here names a model or a family."""

@@ -1,0 +1,177 @@
+"""Gradient ascent on Q, by default or with the user's optax optimizer. Neither keeps a step that lowers Q."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from jaxem import trees
+from jaxem.engine import quasi_newton
+from jaxem.engine.coordinates import Chart
+from jaxem.engine.quasi_newton import Memory, Slope
+
+_MAX_EVALUATIONS = 100
+# The longest move of a logarithmic coordinate in one step.
+_LOG_STRIDE = 4.0
+_LEAST_TRUST = 1e-10
+
+
+class Hill(NamedTuple):
+    """Q per unit of weight, over the coordinates of `chart`.
+
+    Attributes:
+        evaluate: gives the value and the gradient.
+        information: an estimate of the curvature along each coordinate.
+        noise: how much of a value may be rounding.
+    """
+
+    evaluate: Callable[[Array], tuple[Array, Array]]
+    chart: Chart
+    information: Array
+    noise: Array
+
+    def slope(self, position: Array, gradient: Array) -> Slope:
+        """Precondition a gradient, dropping the entries that ask for a move too small to represent."""
+        # Near a boundary the squared scores vanish faster than the curvature does.
+        least = jnp.where(self.chart.inward != 0, jnp.abs(gradient), gradient**2)
+        curvature = jnp.maximum(self.information, least)
+        ascent = gradient / jnp.where(curvature > 0, curvature, 1)
+        lost = jnp.abs(ascent) <= 0.5 * self.chart.resolution
+        return Slope(position, jnp.where(lost, 0, gradient), jnp.where(lost, 0, ascent))
+
+
+class Climb(NamedTuple):
+    """Where an ascent ended, the gradient where it began, and whether it could not move and never will."""
+
+    position: Array
+    first_gradient: Array
+    stuck: Array
+
+
+class _Search(NamedTuple):
+    here: Slope
+    value: Array
+    step: Array
+    memory: Memory
+    first_gradient: Array
+    goal: Array
+    doubts: Array
+    evaluations: Array
+    done: Array
+
+
+def climb(hill: Hill, precision: float) -> Climb:
+    """Run L-BFGS, preconditioned by the information, until the distance left is `precision` times the first."""
+    start, inward = hill.chart.origin, hill.chart.inward
+    negligible = (4 * jnp.finfo(start.dtype).eps) ** 2
+
+    def try_step(search: _Search) -> _Search:
+        first, old = search.evaluations == 0, search.here
+        value, gradient = hill.evaluate(old.position + search.step)
+        new = hill.slope(old.position + search.step, gradient)
+        gain = value - search.value
+        accepted = first | quasi_newton.improves(gain, hill.noise, old, new)
+        memory, _ = quasi_newton.remember(search.memory, old, new, accepted & ~first, least=0.02)
+        here = trees.select(accepted, new, old)
+
+        onward = quasi_newton.direction(memory, here, rescale=True)
+        onward = jnp.where(inward != 0, jnp.clip(onward, -_LOG_STRIDE, _LOG_STRIDE), onward)
+        onward = jnp.where(onward @ here.gradient > 0, onward, here.ascent)
+        before, after = old.gradient @ search.step, new.gradient @ search.step
+        shorter = search.step * jnp.clip(jnp.nan_to_num(before / (before - after)), 0.1, 0.5)
+        step = jnp.where(accepted, onward, shorter)
+
+        left = jnp.maximum(here.gradient @ step, jnp.where(accepted, here.gradient @ here.ascent, 0))
+        goal = jnp.where(first, precision**2 * left, search.goal)
+        # Steps refused on the evidence of gradients alone mean that rounding has taken over.
+        doubts = search.doubts + (~accepted & (jnp.abs(gain) <= hill.noise))
+        going = (
+            (left > jnp.maximum(goal, negligible))
+            & (doubts < 3)
+            & (here.position + step != here.position).any()
+        )
+        return _Search(
+            here=here,
+            value=jnp.where(accepted, value, search.value),
+            step=step,
+            memory=memory,
+            first_gradient=jnp.where(first, gradient, search.first_gradient),
+            goal=goal,
+            doubts=doubts,
+            evaluations=search.evaluations + 1,
+            done=~going | (search.evaluations >= _MAX_EVALUATIONS),
+        )
+
+    zeros, zero, count = jnp.zeros_like(start), jnp.zeros((), start.dtype), jnp.zeros((), jnp.int32)
+    search = _Search(
+        Slope(start, zeros, zeros),
+        zero,
+        zeros,
+        quasi_newton.empty(start),
+        zeros,
+        zero,
+        count,
+        count,
+        count > 0,
+    )
+    search = lax.while_loop(lambda search: ~search.done, try_step, search)
+    return Climb(search.here.position, search.first_gradient, (search.here.position == start).all())
+
+
+class OptimizerState(NamedTuple):
+    """The optax state, and the factor by which its updates are cut after they failed to raise Q."""
+
+    inner: Any
+    trust: Array
+
+
+def start_optimizer(optimizer: optax.GradientTransformation, chart: Chart) -> OptimizerState:
+    """Return a fresh state. The optimizer sees free coordinates, arranged like the parameters."""
+    return OptimizerState(optimizer.init(chart.as_tree(chart.origin)), jnp.ones((), chart.origin.dtype))
+
+
+class _Iterate(NamedTuple):
+    position: Array
+    value: Array
+    gradient: Array
+    inner: Any
+
+
+def follow(
+    hill: Hill, optimizer: optax.GradientTransformation, state: OptimizerState, num_updates: int
+) -> tuple[Climb, OptimizerState]:
+    """Take `num_updates` of the user's optimizer, and keep the best iterate with its state."""
+    chart = hill.chart
+    update = optax.with_extra_args_support(optimizer).update
+
+    def loss(tree: Any) -> Array:
+        return -hill.evaluate(chart.as_vector(tree))[0]
+
+    def advance(
+        carry: tuple[_Iterate, _Iterate, Array], _: None
+    ) -> tuple[tuple[_Iterate, _Iterate, Array], None]:
+        last, best, _ = carry
+        # Adam's square root has no derivative where the gradient is exactly zero.
+        live = last.gradient != 0
+        descent = chart.as_tree(jnp.where(live, -last.gradient, 0))
+        updates, inner = update(
+            descent, last.inner, chart.as_tree(last.position), value=-last.value, grad=descent, value_fn=loss
+        )
+        position = last.position + state.trust * jnp.where(live, chart.as_vector(updates), 0)
+        new = _Iterate(position, *hill.evaluate(position), inner)
+        ends = (Slope(point.position, point.gradient, point.gradient) for point in (best, new))
+        better = quasi_newton.improves(new.value - best.value, hill.noise, *ends)
+        return (new, trees.select(better, new, best), better), None
+
+    first = _Iterate(chart.origin, *hill.evaluate(chart.origin), state.inner)
+    (last, best, still_rising), _ = lax.scan(advance, (first, first, jnp.array(False)), length=num_updates)
+    moved = (best.position != first.position).any()
+    # An optimizer that has not moved yet, as in a warm-up, keeps its state. One that went downhill starts afresh.
+    idle = (last.position == first.position).all()
+    inner = trees.select(idle, last.inner, start_optimizer(optimizer, chart).inner)
+    trust = jnp.where(moved, jnp.minimum(state.trust * jnp.where(still_rising, 2, 1), 1), state.trust / 4)
+    stuck = trust < _LEAST_TRUST
+    state = OptimizerState(trees.select(moved, best.inner, inner), jnp.maximum(trust, _LEAST_TRUST))
+    return Climb(best.position, first.gradient, stuck), state

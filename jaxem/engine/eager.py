@@ -1,0 +1,129 @@
+"""A fit called outside any transformation: the device loop runs in short stretches, so that Python can
+show progress, call back, and answer Ctrl-C."""
+
+import dataclasses
+import functools
+import time
+
+import jax
+import numpy as np
+from jax import Array
+from tqdm import tqdm
+
+from jaxem.engine import search as searching
+from jaxem.engine.driver import RUNNING, Settings
+from jaxem.engine.inference import row_evidence, total_evidence
+from jaxem.engine.intake import refuse_start
+from jaxem.engine.problem import Problem
+from jaxem.engine.result import Callback, Progress, Result, Status
+from jaxem.engine.search import Outcome, Search
+from jaxem.form import Params
+from jaxem.tracing import full_precision
+
+_STRETCH_SECONDS = 0.25
+_QUIET_SECONDS = 2.0
+
+# XLA stops at 256-bit vectors unless it is told otherwise, which only an outermost jit can do.
+_proceed = jax.jit(full_precision(searching.proceed), compiler_options={"xla_cpu_prefer_vector_width": 512})
+_escape = jax.jit(full_precision(searching.escape))
+
+
+@jax.jit
+@full_precision
+def _conclude(problem: Problem, search: Search) -> tuple[Outcome, Result]:
+    best = searching.winner(problem, search)
+    return best, searching.describe(problem, best, search.starts)
+
+
+@jax.jit
+def _outward(problem: Problem, params: Params) -> Params:
+    return problem.outward(params)
+
+
+def run(
+    problem: Problem,
+    settings: Settings,
+    search: Search,
+    key: Array,
+    callback: Callback | None,
+    progress: bool | None,
+) -> Result:
+    """Run a search to its end."""
+    with _Bar(settings, search.num_runs, progress) as bar:
+        for attempt in range(searching.MAX_ESCAPES + 1):
+            search, stopped = _finish(problem, settings, search, callback, bar)
+            best, result = _conclude(problem, search)
+            if (
+                stopped
+                or attempt == searching.MAX_ESCAPES
+                or not searching.may_be_saddle(
+                    *jax.device_get((result.status, result.duplicated, result.objective, search.floor))
+                )
+            ):
+                break
+            search = _escape(problem, settings, search, best, key, attempt)
+
+    history, log_likelihood, status = jax.device_get((result.history, result.log_likelihood, result.status))
+    if not np.isfinite(history[0]):
+        start = jax.tree.map(lambda leaf: leaf[0], search.starts)
+        refuse_start(problem, start, row_evidence(problem, start))
+    changes = {"history": jax.device_put(history[: int(settings.max_steps) + 1])}
+    if np.isnan(log_likelihood):
+        changes["log_likelihood"] = total_evidence(problem, result.params)
+    if status == RUNNING:
+        changes["status"] = jax.device_put(np.int32(Status.STOPPED))
+    return dataclasses.replace(result, **changes)
+
+
+def _finish(
+    problem: Problem, settings: Settings, search: Search, callback: Callback | None, bar: "_Bar"
+) -> tuple[Search, bool]:
+    """Proceed until the search ends or the callback stops it; say whether it did."""
+    size = sum(leaf.size for leaf in jax.tree.leaves(search.run.candidate))
+    # The first stretch is a guess from the work of a step. It lets a small fit finish in one.
+    budget = int(np.clip(2e7 / (problem.rows.size * size), 1, 256))
+    reported = None
+    while True:
+        budget = 1 if callback is not None else budget
+        began = time.perf_counter()
+        search = _proceed(problem, settings, search, budget)
+        run = search.run
+        status, steps, index, objective = jax.device_get(
+            (run.status, run.steps, search.index, run.point.objective)
+        )
+        seconds = time.perf_counter() - began
+        bar.show(int(index), int(steps), float(objective))
+        if callback is not None and steps > 0 and reported != (reported := (int(index), int(steps))):
+            answer = callback(Progress(int(steps), float(objective), _outward(problem, run.point.params)))
+            if status == RUNNING and np.ndim(answer) == 0 and np.asarray(answer).dtype == bool and answer:
+                return search, True
+        if status != RUNNING:
+            return search, False
+        budget = int(np.clip(budget * _STRETCH_SECONDS / seconds, 1, 64 * budget))
+
+
+class _Bar:
+    """A progress bar that appears once the steps have taken a while; compilation does not count."""
+
+    def __init__(self, settings: Settings, num_runs: int, progress: bool | None) -> None:
+        self._steps_per_run, self._wanted = int(settings.max_steps), progress is not False
+        total, delay = self._steps_per_run * num_runs, 0 if progress else _QUIET_SECONDS
+        self._open = functools.partial(tqdm, total=total, desc="EM", unit="step", leave=bool(progress))
+        self._delay, self._first_seen = delay, np.inf
+        self._bar: tqdm | None = None
+
+    def __enter__(self) -> "_Bar":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def show(self, index: int, steps: int, objective: float) -> None:
+        now, done = time.perf_counter(), index * self._steps_per_run + max(steps, 0)
+        self._first_seen = min(self._first_seen, now)
+        if self._bar is None and self._wanted and now - self._first_seen >= self._delay:
+            self._bar = self._open(initial=done)
+        if self._bar is not None:
+            self._bar.set_postfix(objective=f"{objective:.7g}", refresh=False)
+            self._bar.update(done - self._bar.n)

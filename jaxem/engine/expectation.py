@@ -1,0 +1,321 @@
+"""The E-step over all the data, and the function Q that it defines."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxem import trees
+from jaxem.engine.problem import Problem, weighted
+from jaxem.engine.reduction import Block, block_size, map_blocks, sum_blocks
+from jaxem.form import Kernel, Params, Setting, Statistics, cancellation_limit
+from jaxem.latents.discrete import IMPOSSIBLE, Posterior
+from jaxem.tracing import shortcut
+
+T = TypeVar("T")
+
+# Below this much work a second kernel costs more to compile than it can save.
+_FAST_KERNEL_WORK = 1 << 17
+# Each attempt moves the kernel's pivot to the last attempt's mean, which gains a float's digits.
+_ATTEMPTS = 3
+
+
+class Expectation(NamedTuple):
+    """The outcome of an E-step.
+
+    Attributes:
+        objective: the weighted log-likelihood with the penalty and the log prior.
+        log_likelihood: the same without them; NaN where that would take another pass.
+        noise: how much of the objective may be rounding.
+    """
+
+    objective: Array
+    log_likelihood: Array
+    noise: Array
+    stats: Statistics
+
+
+class _Totals(NamedTuple):
+    evidence: Array
+    cancelled: Array
+    stats: Statistics
+    accurate: Array
+
+
+def expect(problem: Problem, params: Params) -> Expectation:
+    """Run the E-step: one pass, and another only where the first was not accurate."""
+    offsets = _offsets(problem, params)
+    totals = for_gaps(problem, lambda gaps: _guarded_pass(problem, params, Setting(offsets, gaps)))
+    evidence, counts = totals.evidence + problem.constant, totals.stats.counts
+    # The penalty comes off to first order, which is exact to rounding unless a component rests on its floor.
+    log_likelihood = jnp.where((offsets**2 < problem.eps).all(), evidence - counts @ offsets, jnp.nan)
+    log_prior = problem.log_prior(params)
+    magnitude = abs(totals.evidence) + abs(problem.constant) + abs(log_prior) + totals.cancelled
+    # The last term carries an invalid weight into the objective.
+    objective = evidence + log_prior + 0 * problem.survey.total
+    noise = 2 * problem.eps * (magnitude + 4 * problem.survey.total)
+    if problem.form.remainder is not None:
+        # The barrier keeps this evaluation's LAPACK calls apart from those of the pass.
+        noise, probed = lax.optimization_barrier(lax.stop_gradient((noise, params)))
+        noise += counts @ _remainder_noise(problem, probed)
+    return Expectation(objective, log_likelihood, lax.stop_gradient(noise), totals.stats)
+
+
+def q_gain(
+    problem: Problem, anchor: Params, stats: Statistics, params: Params | None
+) -> tuple[Array, Params]:
+    """Return Q(params | anchor) - Q(anchor | anchor), prior included, and its gradient, per unit of weight.
+
+    None stands for the anchor, where the gradient is also that of the objective.
+    """
+    at_anchor = params is None
+    params = anchor if params is None else params
+
+    def summarized_part(params: Params) -> Array:
+        penalized = problem.form.q(params, stats) + stats.counts @ _offsets(problem, params)
+        return penalized + problem.log_prior(params)
+
+    gain, gradient = _value_and_grad(summarized_part, params)
+    total = (gain - summarized_part(anchor), gradient)
+    remainder = problem.form.remainder
+    if remainder is not None:
+
+        def block_gain(kernel: Kernel, block: Block) -> tuple[Array, Params]:
+            before = _remainder_scores(problem, anchor, block)
+            posterior = _infer(problem, kernel.block(block.rows.data)[0] + before, block)
+            possible = (posterior.probabilities > 0) & jnp.isfinite(before)
+            # Batched LAPACK calls of the two evaluations would deadlock a CPU if they ran at once.
+            trial, possible = (
+                (params, possible) if at_anchor else lax.optimization_barrier((params, possible))
+            )
+
+            def gain(after: Array) -> Array:
+                return (posterior.responsibilities * jnp.where(possible, after - before, 0)).sum()
+
+            return _remainder_value_and_grad(problem, gain, trial, block, possible)
+
+        total = jax.tree.map(jnp.add, total, _sum_with_exact_kernel(problem, anchor, block_gain))
+    return jax.tree.map(lambda leaf: leaf / problem.survey.total, total)
+
+
+def squared_scores(
+    problem: Problem, anchor: Params, params: Params, pull_back: Callable[[Params], Array]
+) -> Array:
+    """Estimate the diagonal of the complete-data Fisher information, per unit of weight.
+
+    With a random sign on each row's gradient, the square of a block's sum has the sum of the squares as its mean.
+    So one pass gives the estimate, with no gradient per row.
+    """
+
+    def squares(kernel: Kernel, block: Block) -> Array:
+        x = block.rows.data
+        scores = kernel.block(x)[0] + _remainder_scores(problem, anchor, block)
+        posterior = _infer(problem, scores, block)
+        possible = (posterior.responsibilities > 0) & (scores > 0.1 * IMPOSSIBLE)
+        roots = jnp.sqrt(posterior.responsibilities) * _random_signs(problem.model.latent.num_values, block)
+        trial, possible = lax.optimization_barrier((params, possible))
+
+        def probe(table: Array) -> Array:
+            return jnp.where(possible, roots * table, 0).sum()
+
+        def kernel_probe(params: Params) -> Array:
+            setting = Setting(_offsets(problem, params), block.rows.gaps or 0)
+            return probe(problem.form.kernel(params, setting).block(x)[0])
+
+        gradient = _value_and_grad(kernel_probe, trial)[1]
+        if problem.form.remainder is not None:
+            rest = _remainder_value_and_grad(problem, probe, trial, block, possible)[1]
+            gradient = jax.tree.map(jnp.add, gradient, rest)
+        return pull_back(gradient) ** 2
+
+    return _sum_with_exact_kernel(problem, anchor, squares, min_blocks=32) / problem.survey.total
+
+
+def map_posterior(problem: Problem, params: Params, function: Callable[[Block, Posterior], T]) -> T:
+    """Return `function` of every block and its posterior, with rows on axis 0. No penalty applies."""
+    form = problem.form
+
+    def run(kernel: Kernel, gaps: int) -> T:
+        def visit(block: Block) -> T:
+            scores = kernel.block(block.rows.data)[0]
+            posterior = _infer(problem, _with_remainder(problem, params, scores, block), block)
+            base = form.base(block.rows.data)
+            if base is not None:
+                scores, evidence = posterior.scores + base[None], posterior.log_evidence + base
+                # A row outside the support has no posterior.
+                probabilities = jnp.where(jnp.isfinite(base)[None], posterior.probabilities, jnp.nan)
+                posterior = Posterior(scores, evidence, probabilities, posterior.weights)
+            return function(block, posterior)
+
+        return map_blocks(visit, problem.with_gaps(gaps).rows, _block_size(problem, kernel))
+
+    def choose(gaps: int) -> T:
+        setting = Setting(jnp.zeros(problem.model.latent.num_values, problem.rows.dtype), gaps)
+        fast = _fast_kernel(problem, params, setting)
+        if fast is None:
+            return run(form.kernel(params, setting), gaps)
+        return shortcut(
+            _trusted(problem, fast), lambda: run(fast, gaps), lambda: run(form.kernel(params, setting), gaps)
+        )
+
+    return for_gaps(problem, choose)
+
+
+def scores_of(problem: Problem, params: Params, block: Block) -> Array:
+    """Return the scores, (K, B), of a few rows, without the base."""
+
+    def compute(gaps: int) -> Array:
+        kernel = problem.form.kernel(params, Setting(_offsets(problem, params), gaps))
+
+        def visit(block: Block) -> Array:
+            return _with_remainder(problem, params, kernel.block(block.rows.data)[0], block).T
+
+        return map_blocks(visit, block.rows, block_size(block.rows.size, _width(problem, kernel))).T
+
+    return for_gaps(problem, compute)
+
+
+def for_gaps(problem: Problem, function: Callable[[int], T]) -> T:
+    """Call `function` with a static bound on the missing entries of a row."""
+    rows = problem.rows
+    if rows.gaps is not None:
+        return function(rows.gaps)
+    return shortcut(~problem.survey.incomplete, lambda: function(0), lambda: function(rows.num_columns))
+
+
+def _guarded_pass(problem: Problem, params: Params, setting: Setting) -> _Totals:
+    can_fail = False
+
+    def run(kernel: Kernel) -> _Totals:
+        nonlocal can_fail
+
+        def sums(block: Block) -> tuple[Array, object]:
+            scores, accumulate = kernel.block(block.rows.data)
+            posterior = _infer(problem, _with_remainder(problem, params, scores, block), block)
+            return weighted(posterior.log_evidence, block.weights).sum(), accumulate(posterior)
+
+        evidence, raw = sum_blocks(sums, problem.rows, _block_size(problem, kernel))
+        stats, accurate = kernel.finish(raw)
+        can_fail = accurate is not True
+        cancelled = jnp.where(stats.counts > 0, stats.counts * kernel.cancellation, 0).sum()
+        return _Totals(evidence, lax.stop_gradient(cancelled), stats, jnp.asarray(accurate))
+
+    @jax.jit
+    def exact(previous: Statistics | None) -> _Totals:
+        return run(problem.form.kernel(params, setting._replace(previous=previous)))
+
+    blank = trees.zeros_like(jax.eval_shape(exact, None))
+    attempts = _ATTEMPTS if can_fail else 1
+    fast = _fast_kernel(problem, params, setting)
+    if fast is None and attempts == 1:
+        return exact(None)
+    first = blank if fast is None else shortcut(_trusted(problem, fast), lambda: run(fast), lambda: blank)
+
+    def mend(totals: _Totals, _: None) -> tuple[_Totals, None]:
+        return shortcut(totals.accurate, lambda: totals, lambda: exact(lax.stop_gradient(totals.stats))), None
+
+    return lax.scan(mend, first, length=attempts)[0]
+
+
+def _fast_kernel(problem: Problem, params: Params, setting: Setting) -> Kernel | None:
+    work = problem.rows.size * problem.rows.num_columns * problem.model.latent.num_values
+    return problem.form.fast_kernel(params, setting) if work >= _FAST_KERNEL_WORK else None
+
+
+def _trusted(problem: Problem, kernel: Kernel) -> Array:
+    return jnp.all(jnp.asarray(kernel.cancellation) < cancellation_limit(problem.rows.dtype))
+
+
+def _offsets(problem: Problem, params: Params) -> Array:
+    penalty = problem.form.penalty(params, problem.summary)
+    return jnp.zeros(problem.model.latent.num_values, problem.rows.dtype) if penalty is None else -penalty
+
+
+def _infer(problem: Problem, scores: Array, block: Block) -> Posterior:
+    return problem.model.latent.infer(scores, block.rows, block.weights)
+
+
+def _width(problem: Problem, kernel: Kernel) -> int:
+    if problem.form.remainder is None:
+        return kernel.width
+    return kernel.width + 2 * problem.model.latent.num_values * problem.rows.num_columns
+
+
+def _block_size(problem: Problem, kernel: Kernel) -> int:
+    return block_size(problem.rows.size, _width(problem, kernel))
+
+
+def _remainder_scores(problem: Problem, params: Params, block: Block) -> Array:
+    remainder = problem.form.remainder
+    if remainder is None:
+        return jnp.zeros((1, 1), problem.rows.dtype)
+    return problem.model.latent.tabulate(remainder, params, block.rows.data).astype(problem.rows.dtype)
+
+
+def _remainder_noise(problem: Problem, params: Params) -> Array:
+    """Measure the rounding error of a row's score, (K,), for a function whose cancellation nobody declares.
+
+    Over steps of a few units in the last place, the second differences of a smooth function are rounding alone.
+    """
+    block = problem.sample(64)
+
+    def shrunk_scores(factor: Array) -> Array:
+        shrunk = jax.tree.map(lambda p: p * factor if jnp.issubdtype(p.dtype, jnp.floating) else p, params)
+        return _remainder_scores(problem, shrunk, block)
+
+    scores = lax.map(shrunk_scores, 1 - 11 * problem.eps * jnp.arange(5, dtype=problem.rows.dtype))
+    errors = jnp.diff(scores, n=2, axis=0)
+    likely = (scores[:1] > scores[:1].max(1, keepdims=True) - 5) & jnp.isfinite(errors)
+    return jnp.abs(jnp.where(likely, errors, 0).sum(2) / jnp.maximum(likely.sum(2), 1)).max(0)
+
+
+def _with_remainder(problem: Problem, params: Params, scores: Array, block: Block) -> Array:
+    return scores if problem.form.remainder is None else scores + _remainder_scores(problem, params, block)
+
+
+def _remainder_value_and_grad(
+    problem: Problem, reduce: Callable[[Array], Array], params: Params, block: Block, possible: Array
+) -> tuple[Array, Params]:
+    """Differentiate `reduce` of the remainder's scores, which must ignore the pairs that are not `possible`."""
+    remainder = problem.form.remainder
+    assert remainder is not None
+
+    def total(params: Params) -> Array:
+        table = problem.model.latent.tabulate_where(remainder, params, block.rows.data, possible)
+        return reduce(table.astype(problem.rows.dtype))
+
+    value, gradient = _value_and_grad(total, params)
+    return value, trees.select(possible.any(), gradient, trees.zeros_like(gradient))
+
+
+def _sum_with_exact_kernel(
+    problem: Problem, params: Params, function: Callable[[Kernel, Block], T], min_blocks: int = 1
+) -> T:
+    def run(gaps: int) -> T:
+        kernel = problem.form.kernel(params, Setting(_offsets(problem, params), gaps))
+        size = min(_block_size(problem, kernel), -(-problem.rows.size // min_blocks))
+        return sum_blocks(functools.partial(function, kernel), problem.with_gaps(gaps).rows, size)
+
+    return for_gaps(problem, run)
+
+
+def _value_and_grad(function: Callable[[Params], Array], params: Params) -> tuple[Array, Params]:
+    """Like `jax.value_and_grad`, with zeros for integer leaves."""
+    value, gradient = jax.value_and_grad(function, allow_int=True)(params)
+    return value, jax.tree.map(
+        lambda leaf: jnp.zeros(leaf.shape, value.dtype) if leaf.dtype == jax.dtypes.float0 else leaf, gradient
+    )
+
+
+def _random_signs(num_values: int, block: Block) -> Array:
+    """Return ±1, (K, B), from an integer hash: it compiles far faster than a random number generator."""
+    bits = (
+        block.positions.astype(jnp.uint32)[None] * num_values
+        + jnp.arange(num_values, dtype=jnp.uint32)[:, None]
+    )
+    for multiplier in (0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35):
+        bits = (bits ^ (bits >> 15)) * jnp.uint32(multiplier)
+    return jnp.where(bits >> 31 > 0, 1, -1).astype(block.weights.dtype)

@@ -1,0 +1,133 @@
+"""`fit`: check the arguments, choose the starts, and hand over to the eager or the traced loop."""
+
+import functools
+from numbers import Real
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from jax import Array
+
+from jaxem import trees
+from jaxem.engine import derivatives, eager, search, stopping
+from jaxem.engine.ascent import OptimizerState
+from jaxem.engine.driver import Settings
+from jaxem.engine.intake import (
+    as_key,
+    check_hooks,
+    require_count,
+    resumed,
+    take_in,
+    typed_key,
+    with_optimizer,
+)
+from jaxem.engine.problem import Problem, summarized
+from jaxem.engine.result import Callback, Result, Status, warn_of_bad_ending
+from jaxem.engine.search import Search
+from jaxem.engine.starts import make_starts
+from jaxem.form import Params
+from jaxem.model import Model
+from jaxem.tracing import full_precision
+
+
+def fit(
+    model: Model,
+    data: Any,
+    init: Params | Result | None = None,
+    *,
+    key: Array | int | None = None,
+    weights: Any = None,
+    labels: Any = None,
+    fixed: Any = (),
+    optimizer: optax.GradientTransformation | None = None,
+    optimizer_steps: int = 10,
+    max_steps: int = 1000,
+    tol: float | Array | None = None,
+    accelerate: bool = True,
+    restarts: int = 1,
+    callback: Callback | None = None,
+    progress: bool | None = None,
+) -> Result:
+    """Maximize the likelihood, or the posterior density, by expectation-maximization.
+
+    Args:
+        model: what to fit; static under `jit`.
+        data: an array or a pytree of arrays, with observations on axis 0.
+        init: the start, used exactly as given. A model with a start of its own fills in what is left out. A
+            `Result` continues that fit, with its optimizer state.
+        key: the source of all randomness, or a seed. None is a fixed key.
+        weights: one per row. A weight of 2 equals a repeated row, and 0 a removed one.
+        labels: the known values of z, one per row; -1 where unknown.
+        fixed: names of parameters to hold, or a boolean pytree that marks single entries.
+        optimizer: any optax optimizer, for the parameters with no closed form. The default needs no rate.
+        optimizer_steps: how many updates `optimizer` makes in one M-step.
+        max_steps: the most steps of a run, those spent on extrapolation included.
+        tol: how near the maximum to stop, in standard deviations of one row's estimate. The default is 5e-5 in
+            float32 and 1e-8 in float64. A literal 0 takes exactly `max_steps` textbook steps.
+        accelerate: whether to extrapolate. False gives the textbook iterates.
+        restarts: the number of runs. The first begins at `init`; the best sound one is returned.
+        callback: called with a `Progress` after every step. In an eager fit, returning True stops it.
+        progress: whether to show a bar. By default an eager fit shows one after two seconds.
+
+    Raises:
+        ValueError: for bad input. Under a transformation, what only the values show becomes `Status.NOT_FINITE`.
+    """
+    require_count("max_steps", max_steps, least=0, most=10**9)
+    require_count("restarts", restarts, least=1, most=10**6)
+    if callback is not None and not callable(callback):
+        raise ValueError(f"callback must be a function of one argument, but it is {callback!r}.")
+    problem, given, complete = take_in(
+        model, init, data, weights=weights, labels=labels, fixed=fixed, argument="init"
+    )
+    problem = with_optimizer(problem, optimizer, optimizer_steps)
+    settings = _settings(problem, max_steps, tol, accelerate)
+    key = as_key(key)
+    optimizer_state = init.optimizer_state if isinstance(init, Result) and optimizer is not None else None
+
+    # History comes in whole pages, so that another max_steps does not compile an eager fit anew.
+    capacity = (max_steps // 1024 + 1) * 1024
+    problem, state, probe = _begin(
+        problem, settings, given, optimizer_state, key, complete, restarts, capacity
+    )
+    if trees.is_traced((problem, state, probe, settings, key)):
+        history = state.history[: max_steps + 1]
+        state = state._replace(history=history, best=state.best._replace(history=history))
+        result = derivatives.run(problem, settings, state, key, callback)
+    else:
+        result = eager.run(problem, settings, state, key, callback, progress)
+        expected = Status.MAX_STEPS if settings.textbook or max_steps == 0 else Status.CONVERGED
+        warn_of_bad_ending(result, expected=expected, components=model.form is not None)
+    return result
+
+
+def _settings(problem: Problem, max_steps: int, tol: Any, accelerate: bool) -> Settings:
+    dtype = problem.rows.dtype
+    if tol is None:
+        tol = stopping.default_tolerance(dtype, problem.model.latent.hard)
+    textbook = False
+    if not trees.is_traced(tol):
+        if not isinstance(tol, Real | Array | np.ndarray) or np.ndim(tol) or not float(tol) >= 0:
+            raise ValueError(f"tol must be a number that is not negative, but it is {tol!r}.")
+        textbook, tol = float(tol) == 0, dtype.type(tol)
+    return Settings(np.int32(max_steps), tol, textbook, bool(accelerate) and not textbook)
+
+
+@functools.partial(jax.jit, static_argnums=(5, 6, 7))
+@full_precision
+def _begin(
+    problem: Problem,
+    settings: Settings,
+    given: Params,
+    optimizer_state: OptimizerState | None,
+    key: Array,
+    complete: bool,
+    restarts: int,
+    capacity: int,
+) -> tuple[Problem, Search, Array]:
+    problem = summarized(problem)
+    starts = make_starts(problem, given, complete, typed_key(key), restarts)
+    first = jax.tree.map(lambda leaf: leaf[0], starts)
+    probe = check_hooks(problem, first)
+    state = search.begin(problem, settings, starts, resumed(problem, first, optimizer_state), capacity)
+    return problem, state, probe

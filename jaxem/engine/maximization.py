@@ -1,0 +1,144 @@
+"""The M-step: closed form where the model has one, and gradient ascent on Q for the rest."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxem import trees
+from jaxem.engine import ascent, linear
+from jaxem.engine.ascent import Hill, OptimizerState
+from jaxem.engine.coordinates import Chart
+from jaxem.engine.expectation import Expectation, q_gain, squared_scores
+from jaxem.engine.general import GeneralForm
+from jaxem.engine.problem import Problem
+from jaxem.form import Params, Statistics
+from jaxem.tracing import differentiated_as, without_derivatives
+
+
+class Update(NamedTuple):
+    """The outcome of an M-step. Vectors are in free coordinates.
+
+    Attributes:
+        gradient: that of the objective per unit of weight at the old parameters, if the step came across it.
+        correction: added to the step taken, it gives a preconditioned gradient, which an optimizer's step is not.
+        slack: the squared length of the gradient that the ascent began with, in the Fisher metric.
+        stuck: whether the ascent could not move and never will.
+    """
+
+    params: Params
+    optimizer_state: OptimizerState | None
+    gradient: Array | None = None
+    correction: Array | float = 0.0
+    slack: Array | float = 0.0
+    stuck: Array | bool = False
+
+
+class ClosedForm(NamedTuple):
+    """The parameters after the closed form; for each leaf, whether it was replaced and whether it is to be ascended."""
+
+    params: Params
+    replaced: tuple[bool, ...]
+    ascended: tuple[bool, ...]
+
+
+def maximize(
+    problem: Problem,
+    params: Params,
+    expectation: Expectation,
+    optimizer_state: OptimizerState | None,
+    *,
+    rough: bool,
+    differentiable: bool,
+) -> Update:
+    """Raise Q. A `rough` default ascent stops a hundredth short of the maximum, which extrapolation forgives."""
+    stats = expectation.stats
+    base, replaced, ascended = closed_form(problem, params, stats)
+    if not any(ascended):
+        return Update(base, optimizer_state)
+    noise = expectation.noise / problem.survey.total
+    if any(a and b for a, b in zip(replaced, ascended, strict=True)):
+        base = trees.select(q_gain(problem, params, stats, base)[0] >= -noise, base, params)
+    chart = Chart(problem.space, base, problem.rows.dtype, ascended)
+
+    def evaluate(position: Array) -> tuple[Array, Array]:
+        gain, gradient = q_gain(problem, params, stats, chart.params(position))
+        return gain, chart.pull_back(position, gradient)
+
+    information = without_derivatives(
+        lambda: squared_scores(problem, params, base, functools.partial(chart.pull_back, chart.origin)),
+        differentiable,
+    )
+    hill = Hill(evaluate, chart, information, noise)
+    if problem.optimizer is None:
+        precision = 1e-2 if rough else problem.eps**0.55
+        climb = without_derivatives(lambda: ascent.climb(hill, precision), differentiable)
+        position = _as_maximum(hill, climb.position) if differentiable else climb.position
+    else:
+        assert optimizer_state is not None
+        climb, optimizer_state = ascent.follow(
+            hill, problem.optimizer, optimizer_state, problem.optimizer_steps
+        )
+        position = climb.position
+
+    # The way into coordinates and back would round parameters that have not moved.
+    reached = chart.params(position)
+    reached = differentiated_as(trees.select((position == chart.origin).all(), base, reached), reached)
+    slope = hill.slope(chart.origin, climb.first_gradient)
+    correction = jnp.where(climb.stuck, 0, slope.ascent) - (position - chart.origin)
+    return Update(
+        params=reached,
+        optimizer_state=optimizer_state,
+        gradient=None if any(replaced) else climb.first_gradient,
+        correction=0.0 if problem.optimizer is None else correction,
+        slack=slope.gradient @ slope.ascent,
+        stuck=climb.stuck,
+    )
+
+
+def closed_form(problem: Problem, params: Params, stats: Statistics) -> ClosedForm:
+    """Apply the closed form to the leaves that are wholly free.
+
+    It need not be the maximum if it ignores held entries or the model's `log_prior`. It is then only the start of
+    an ascent on all parameters.
+    """
+    space, form = problem.space, problem.form
+    touched = tuple(held or mask is not None for held, mask in zip(space.held, space.masks, strict=True))
+    names = dataclasses.replace(space, held=touched).held_names(params)
+    returned = trees.by_path(form.maximize(params, stats, problem.summary, names))
+    trees.spread(returned, params, "maximize")
+    heeds_held = not isinstance(form, GeneralForm) or form.heeds_held
+
+    leaves, replaced, doubtful = [], [], problem.model.log_prior is not None
+    for (path, old), held, is_touched in zip(trees.by_path(params).items(), space.held, touched, strict=True):
+        new = returned.get(path)
+        if new is not None and jnp.size(new) != old.size:
+            raise ValueError(
+                f"maximize returned shape {jnp.shape(new)} for {trees.name('params', path)}, which has shape {old.shape}."
+            )
+        ignored = new is not None and new is not old and is_touched and not (heeds_held and path[0] in names)
+        doubtful |= ignored or (is_touched and not held)
+        replaced.append(new is not None and not is_touched)
+        leaves.append(jnp.asarray(new, old.dtype).reshape(old.shape) if replaced[-1] else old)
+    ascended = tuple(
+        not held and (doubtful or not done) for held, done in zip(space.held, replaced, strict=True)
+    )
+    return ClosedForm(jax.tree.structure(params).unflatten(leaves), tuple(replaced), ascended)
+
+
+def _as_maximum(hill: Hill, position: Array) -> Array:
+    """Give the end of an ascent the derivatives of the maximum of Q."""
+    informed = hill.information > jnp.finfo(position.dtype).tiny ** 0.4
+    curvature = jnp.where(informed, hill.information, 1)
+
+    def residual(position: Array) -> Array:
+        return jnp.where(informed, hill.evaluate(position)[1] / curvature, hill.chart.origin - position)
+
+    def is_maximum() -> Array:
+        slope = hill.slope(position, hill.evaluate(position)[1])
+        return slope.gradient @ slope.ascent < 1e-4
+
+    return linear.at_root(residual, position, jnp.sqrt(curvature), without_derivatives(is_maximum, True))

@@ -1,0 +1,119 @@
+"""A model with its data: everything that stays the same from one step to the next."""
+
+import dataclasses
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaxem.engine.coordinates import Space
+from jaxem.engine.general import GeneralForm
+from jaxem.engine.reduction import Block, block_size, sum_blocks, take, whole
+from jaxem.form import Form, Params, Summary
+from jaxem.model import Model
+from jaxem.rows import Rows, Survey
+from jaxem.tracing import differentiated_as
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Problem:
+    """What the E-step and the M-step work on.
+
+    Attributes:
+        summary: what the form derives from the data.
+        constant: the weighted sum of the form's base.
+        optimizer: the user's, for the gradient M-step, with the number of its updates in one M-step.
+    """
+
+    model: Model = field(metadata={"static": True})
+    rows: Rows
+    survey: Survey
+    space: Space
+    summary: Summary = None
+    constant: Array | float = 0.0
+    optimizer: optax.GradientTransformation | None = field(default=None, metadata={"static": True})
+    optimizer_steps: int = field(default=10, metadata={"static": True})
+
+    @property
+    def form(self) -> Form:
+        """The model's fast form, or the general one."""
+        return self.model.form or GeneralForm(self.model)
+
+    @property
+    def eps(self) -> float:
+        """The precision of the arithmetic."""
+        return float(jnp.finfo(self.rows.dtype).eps)
+
+    def with_gaps(self, gaps: int) -> "Problem":
+        """Return the problem with a known bound on the missing entries of a row."""
+        return dataclasses.replace(self, rows=dataclasses.replace(self.rows, gaps=gaps))
+
+    def on_sample(self) -> "Problem":
+        """Return the problem with the survey's sample in place of the data."""
+        rows = Rows(self.survey.sample, gaps=self.rows.gaps, dtype=self.rows.dtype)
+        survey = dataclasses.replace(self.survey, total=jnp.asarray(rows.size, rows.dtype))
+        return dataclasses.replace(self, rows=rows, survey=survey)
+
+    def sample(self, size: int) -> Block:
+        """Return `size` rows of the survey's sample, which has at least 512."""
+        rows = self.on_sample().rows
+        return whole(take(rows, lambda leaf: leaf[:: len(leaf) // size][:size]))
+
+    def log_prior(self, params: Params) -> Array:
+        """Return the model's and the form's log prior together."""
+        total = jnp.asarray(self.form.log_prior(params, self.summary), self.rows.dtype)
+        if self.model.log_prior is None:
+            return total
+        return total + jnp.asarray(self.model.log_prior(self.outward(params)), self.rows.dtype)
+
+    def inward(self, params: Params) -> Params:
+        """Move the user's parameters to the origin that the rows are read from."""
+        if self.rows.origin is None:
+            return params
+        return self.form.translate(params, jax.tree.map(jnp.negative, self.rows.origin))
+
+    def outward(self, params: Params) -> Params:
+        """Undo `inward`."""
+        return params if self.rows.origin is None else self.form.translate(params, self.rows.origin)
+
+    def restore(self, params: Params, start: Params) -> Params:
+        """Like `outward`, but entries that have not moved since the user's `start` keep its exact values."""
+        if self.rows.origin is None:
+            return params
+        moved, kept = self.outward(params), jax.tree.map(jnp.equal, params, self.inward(start))
+        return differentiated_as(jax.tree.map(jnp.where, kept, start, moved), moved)
+
+
+def summarized(problem: Problem) -> Problem:
+    """Fill in what derives from the data, and move to the form's origin.
+
+    Far from zero, a parameter's rounding would swallow the small steps of a slow fit.
+    """
+    form, rows, survey = problem.form, problem.rows, problem.survey
+    origin = jax.lax.stop_gradient(form.origin(survey))
+    if origin is not None:
+        rows = dataclasses.replace(rows, origin=origin)
+        survey = dataclasses.replace(
+            survey,
+            means=jax.tree.map(jnp.subtract, survey.means, origin),
+            sample=jax.tree.map(lambda x, origin: x - origin[None], survey.sample, origin),
+        )
+
+    def base(block: Block) -> Array:
+        values = form.base(block.rows.data)
+        assert values is not None
+        return weighted(values, block.weights).sum()
+
+    constant = jnp.zeros((), rows.dtype)
+    if jax.eval_shape(form.base, survey.sample) is not None:
+        constant = sum_blocks(base, rows, block_size(rows.size, 4 * rows.num_columns))
+    summary = form.summarize(survey, problem.model.latent.num_values)
+    return dataclasses.replace(problem, rows=rows, survey=survey, summary=summary, constant=constant)
+
+
+def weighted(values: Array, weights: Array) -> Array:
+    """Multiply one value a row by its weight. A row of no weight gives zero whatever it holds."""
+    return weights * jnp.where((weights != 0) | jnp.isfinite(values), values, 0)

@@ -1,0 +1,134 @@
+"""Passes over the data, a block of rows at a time."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxem import trees
+from jaxem.rows import Rows, as_matrix
+from jaxem.tracing import differentiated_as
+from jaxem.trees import PyTree
+
+T = TypeVar("T")
+
+# Beyond this, the square of an entry overflows float32 once it is scaled.
+_LARGEST_TAME_ENTRY = 1e15
+
+
+class Block(NamedTuple):
+    """Consecutive rows, their positions in the data, and weights that count each row of the data once."""
+
+    rows: Rows
+    positions: Array
+    weights: Array
+
+
+def block_size(num_rows: int, width: int) -> int:
+    """Return how many rows to take at once when each needs `width` numbers.
+
+    A CPU wants a block to stay in its caches. An accelerator wants few, large operations.
+    """
+    numbers, most = (3 << 19, 4096) if jax.default_backend() == "cpu" else (1 << 26, 1 << 20)
+    size = min(most, 1 << max(numbers // width, 16).bit_length() - 1)
+    num_blocks = -(-num_rows // size)
+    # Even blocks keep the overlap of the last one small; a multiple of 16 fills the vector lanes.
+    return min(num_rows, -(-num_rows // (16 * num_blocks)) * 16)
+
+
+def sum_blocks(function: Callable[[Block], T], rows: Rows, size: int) -> T:
+    """Return the sum of `function` over blocks of `size` rows, compensated so that it does not drift."""
+    if size >= rows.size:
+        return function(whole(rows))
+    visit, pieces = _visitor(function, rows, size)
+
+    def add(carry: tuple[T, T], piece: PyTree) -> tuple[tuple[T, T], None]:
+        total, lost = carry
+        term = jax.tree.map(jnp.add, visit(piece), lost)
+        updated = jax.tree.map(jnp.add, total, term)
+        return (updated, lax.stop_gradient(jax.tree.map(_rounded_off, total, term, updated))), None
+
+    zeros = trees.zeros_like(jax.eval_shape(visit, jax.tree.map(lambda leaf: leaf[0], pieces)))
+    return lax.scan(add, (zeros, zeros), pieces)[0][0]
+
+
+def map_blocks(function: Callable[[Block], T], rows: Rows, size: int) -> T:
+    """Return the results of `function`, which has rows on axis 0, for all rows."""
+    if size >= rows.size:
+        return function(whole(rows))
+    visit, pieces = _visitor(function, rows, size)
+
+    def join(stacked: Array) -> Array:
+        head = stacked[:-1].reshape(-1, *stacked.shape[2:])
+        return jnp.concatenate([head, stacked[-1, len(head) - rows.size :]])
+
+    return jax.tree.map(join, lax.map(visit, pieces))
+
+
+def take(rows: Rows, pick: Callable[[Array], Array]) -> Rows:
+    """Apply `pick` to every array that has one entry a row."""
+    return _with_columns(rows, jax.tree.map(pick, _columns(rows)))
+
+
+def whole(rows: Rows) -> Block:
+    """Return all rows as one block."""
+    return _as_block(rows, _stand_in(rows), jnp.arange(rows.size), 0)
+
+
+def _columns(rows: Rows) -> PyTree:
+    return rows.data, rows.weights, rows.labels, rows.posterior
+
+
+def _with_columns(rows: Rows, columns: PyTree) -> Rows:
+    data, weights, labels, posterior = columns
+    return dataclasses.replace(rows, data=data, weights=weights, labels=labels, posterior=posterior)
+
+
+def _rounded_off(total: Array, term: Array, updated: Array) -> Array:
+    return jnp.where(jnp.isfinite(updated), term - (updated - total), 0)
+
+
+def _visitor(function: Callable[[Block], T], rows: Rows, size: int) -> tuple[Callable[[PyTree], T], PyTree]:
+    """Return a function of one piece, and the pieces to scan it over. The last block overlaps its neighbour."""
+    num_blocks = -(-rows.size // size)
+    stand_in = _stand_in(rows)
+
+    def stack(leaf: Array) -> Array:
+        joined = jnp.concatenate([leaf[: (num_blocks - 1) * size], leaf[-size:]])
+        return joined.reshape(num_blocks, size, *leaf.shape[1:])
+
+    def visit(piece: PyTree) -> T:
+        index, stacked = piece
+        start = jnp.minimum(index * size, rows.size - size)
+        sliced = jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, start, size), _columns(rows))
+        # Slicing in place needs no copy of the data, but its transpose would write all N rows for every block.
+        block = _with_columns(rows, differentiated_as(sliced, stacked))
+        return function(_as_block(block, stand_in, start + jnp.arange(size), index * size))
+
+    pieces = jnp.arange(num_blocks), jax.tree.map(stack, _columns(rows))
+    return jax.checkpoint(visit, prevent_cse=False), pieces
+
+
+def _stand_in(rows: Rows) -> PyTree:
+    """Return an observation that has weight, if some may have none."""
+    if rows.weights is None:
+        return None
+    heaviest = jnp.argmax(rows.weights)
+    return jax.tree.map(lambda leaf: leaf[heaviest], rows.data)
+
+
+def _as_block(rows: Rows, stand_in: PyTree, positions: Array, first_new: Array | int) -> Block:
+    data = rows.data
+    if rows.weights is not None:
+        # A weight of zero would not cancel an infinity. Other such rows stay, for derivatives in the weights.
+        keep = (rows.weights != 0) | (jnp.abs(as_matrix(data, rows.dtype)) < _LARGEST_TAME_ENTRY).all(1)
+        data = jax.tree.map(
+            lambda x, other: jnp.where(trees.along_rows(keep, x), x, other[None]), data, stand_in
+        )
+    if rows.origin is not None:
+        data = jax.tree.map(lambda x, origin: x - origin[None], data, rows.origin)
+    weights = jnp.where(positions >= first_new, rows.row_weights, 0)
+    return Block(dataclasses.replace(rows, data=data, origin=None), positions, weights)

@@ -1,0 +1,133 @@
+"""What a fit returns."""
+
+import enum
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxem import trees
+from jaxem.form import Params
+
+
+class Status(enum.IntEnum):
+    """How a fit ended."""
+
+    CONVERGED = 0
+    MAX_STEPS = 1
+    STALLED = 2
+    DECREASED = 3
+    NOT_FINITE = 4
+    STOPPED = 5
+
+
+_ADVICE = {
+    Status.MAX_STEPS: "it reached max_steps before converging. Raise max_steps, or pass the result as init to go on.",
+    Status.STALLED: "no step makes progress, yet this is not a maximum. Check the optimizer and its learning rate, "
+    "and that log_joint is smooth and bounded, or try another start.",
+    Status.DECREASED: "a step lowered the objective by more than rounding. Check that maximize raises Q.",
+    Status.NOT_FINITE: "a step gave parameters or an objective that are not finite. Look for a missing constraint, "
+    "or a component that collapsed onto a few rows.",
+}
+
+_FLAGS = {
+    "emptied": "got no data and kept their last parameters. Use fewer components or another start.",
+    "collapsed": "collapsed and rest on the variance floor: their rows are too few, repeated or collinear. "
+    "Use fewer components, covariance='diag' or a prior.",
+    "duplicated": "are identical to another. The data support fewer components.",
+}
+
+
+class FitWarning(UserWarning):
+    """An eager fit ended badly."""
+
+
+class Progress(NamedTuple):
+    """What a callback is told after each step."""
+
+    step: int
+    objective: float
+    params: Params
+
+
+Callback = Callable[[Progress], Any]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, repr=False)
+class Result:
+    """The outcome of `fit`, a pytree.
+
+    Attributes:
+        params: the fitted parameters; after a failure, the last good ones.
+        log_likelihood: the weighted total at `params`, all constants included.
+        objective: what was maximized: that total with the log prior and the variance floor's penalty.
+        history: (max_steps + 1,) the objective after each step; entry 0 is the start's, and NaN follows the end.
+        num_steps: the steps taken, those spent on extrapolation included.
+        status: a `Status`, as an integer array.
+        emptied: (K,) the components that got no data.
+        collapsed: (K,) the components that rest on a floor.
+        duplicated: (K,) the components that the data cannot tell from another.
+        optimizer_state: that of the user's optimizer, for continuing the fit.
+    """
+
+    params: Params
+    log_likelihood: Array
+    objective: Array
+    history: Array
+    num_steps: Array
+    status: Array
+    emptied: Array
+    collapsed: Array
+    duplicated: Array
+    optimizer_state: Any = None
+
+    @property
+    def converged(self) -> Array:
+        """Whether the fit ended near a local maximum."""
+        return self.status == np.int32(Status.CONVERGED)
+
+    def __repr__(self) -> str:
+        if (
+            not isinstance(self.status, Array | np.ndarray | np.generic)
+            or trees.is_traced(self)
+            or self.status.ndim
+        ):
+            return f"Result(status={self.status!r}, log_likelihood={self.log_likelihood!r}, params={self.params!r})"
+        lines = [
+            f"{Status(int(self.status)).name} after {int(self.num_steps)} steps",
+            f"log-likelihood  {float(self.log_likelihood):.7g}",
+            f"objective       {float(self.objective):.7g}",
+        ]
+        lines += [f"{flag:<15} components {which}" for flag, which in _flagged(self).items()]
+        for path, leaf in trees.by_path(self.params).items():
+            label = f"{'/'.join(path) or 'params':<15} "
+            if np.size(leaf) > 24:
+                lines.append(f"{label}{leaf.dtype}{list(leaf.shape)}")
+            else:
+                text = np.array2string(np.asarray(leaf), precision=4, prefix=label)
+                lines.append(label + text.replace("\n\n", "\n"))
+        return "\n".join(lines)
+
+
+def _flagged(result: Result) -> dict[str, list[int]]:
+    found = {flag: np.flatnonzero(np.asarray(getattr(result, flag))).tolist() for flag in _FLAGS}
+    return {flag: which for flag, which in found.items() if which}
+
+
+def warn_of_bad_ending(result: Result, *, expected: Status, components: bool) -> None:
+    """Warn unless the fit ended as `expected`. Flags count only if the values of z are `components` of a mixture."""
+    status = Status(int(result.status))
+    causes = []
+    if status != expected and status in _ADVICE:
+        causes.append(
+            f"The fit ended with {status.name} after {int(result.num_steps)} steps: {_ADVICE[status]}"
+        )
+    if components or causes:
+        causes += [f"Components {which} {_FLAGS[flag]}" for flag, which in _flagged(result).items()]
+    if causes:
+        warnings.warn(" ".join(causes), FitWarning, stacklevel=3)

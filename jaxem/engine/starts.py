@@ -1,0 +1,105 @@
+"""Where runs begin: the user's start, the model's own, or a random perturbation."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxem import trees
+from jaxem.engine.coordinates import Chart
+from jaxem.engine.expectation import squared_scores
+from jaxem.engine.problem import Problem
+from jaxem.engine.survey import coreset
+from jaxem.form import Params
+from jaxem.model import Model, call_hook
+from jaxem.rows import Rows
+
+
+def call_init(model: Model, key: Array, rows: Rows, given: Params, summary: Any) -> Params:
+    """Return the model's own start from a sample of rows."""
+    assert model.init is not None
+    optional = {"weights": rows.row_weights, "labels": rows.labels, "given": given, "summary": summary}
+    start = call_hook(model.init, key, rows.data, **optional)
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, rows.dtype), start, is_leaf=trees.is_numbers)
+
+
+def make_starts(problem: Problem, given: Params, complete: bool, key: Array, count: int) -> Params:
+    """Return `count` starts, stacked on axis 0, in the user's coordinates. The first holds all that is `given`."""
+    if complete and count == 1:
+        return _stack_one(given)
+    if problem.model.init is None:
+        others = perturb(problem, problem.inward(given), jax.random.split(key, count - 1))
+        return _join(given, jax.vmap(problem.outward)(others))
+
+    num_values = problem.model.latent.num_values
+    rows = coreset(problem.rows, problem.survey, max(4096, 32 * num_values))
+
+    def own_start(given: Params, key: Array) -> Params:
+        start = call_init(problem.model, key, rows, given, problem.summary)
+        known = trees.by_path(given)
+        leaves = [known.get(path, leaf) for path, leaf in trees.by_path(start).items()]
+        return jax.tree.structure(start).unflatten(leaves)
+
+    if not jax.tree.leaves(given):
+        # The first key does not depend on the count, so more restarts never give a worse fit.
+        keys = jnp.concatenate([key[None], jax.random.split(key, count - 1)]) if count > 1 else key[None]
+        stacked = lax.map(functools.partial(own_start, given), keys)
+        return jax.vmap(functools.partial(_keep_held, problem, jax.tree.map(lambda leaf: leaf[0], stacked)))(
+            stacked
+        )
+    first = given if complete else own_start(given, key)
+    if count == 1:
+        return _stack_one(first)
+    held = {name: first[name] for name in problem.space.held_names(first)} if isinstance(first, dict) else {}
+    others = lax.map(functools.partial(own_start, held), jax.random.split(key, count - 1))
+    return _join(first, jax.vmap(functools.partial(_keep_held, problem, first))(others))
+
+
+def perturb(problem: Problem, params: Params, keys: Array) -> Params:
+    """Return a copy of `params` for each key, moved at random by about a standard deviation of one row's estimate."""
+    chart = Chart(problem.space, params, problem.rows.dtype)
+    information = information_of(problem, chart, params) * problem.model.latent.num_values
+    spread = jnp.where(information > 1e-20, lax.rsqrt(information), 0)
+    # Matrices have so many entries that they would drown the rest.
+    spread = jnp.where(chart.inward != 0, jnp.minimum(spread, 0.5), spread) * chart.dilution
+
+    def move(key: Array) -> Params:
+        return chart.params(chart.origin + spread * jax.random.normal(key, spread.shape, spread.dtype))
+
+    return jax.vmap(move)(keys)
+
+
+def information_of(problem: Problem, chart: Chart, params: Params) -> Array:
+    """Estimate the Fisher information of each coordinate per unit of weight, from the survey's sample."""
+    sampled = problem.on_sample()
+    return lax.stop_gradient(
+        squared_scores(sampled, params, params, functools.partial(chart.pull_back, chart.origin))
+    )
+
+
+def _keep_held(problem: Problem, first: Params, other: Params) -> Params:
+    """Give a later start the held values of the first. A partly held leaf is taken whole: it has constraints."""
+    leaves, structure = jax.tree.flatten(first)
+    space = problem.space
+    return structure.unflatten(
+        [
+            old
+            if held or (mask is not None and constraint.event_ndim)
+            else new
+            if mask is None
+            else jnp.where(mask, old, new)
+            for old, new, held, mask, constraint in zip(
+                leaves, jax.tree.leaves(other), space.held, space.masks, space.constraints, strict=True
+            )
+        ]
+    )
+
+
+def _stack_one(params: Params) -> Params:
+    return jax.tree.map(lambda leaf: leaf[None], params)
+
+
+def _join(first: Params, others: Params) -> Params:
+    return jax.tree.map(lambda a, b: jnp.concatenate([a[None], b]), first, others)

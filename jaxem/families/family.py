@@ -1,0 +1,124 @@
+"""The protocol of a family: the distribution of x given z, for every z at once."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxem import trees
+from jaxem.constraints import Constraint
+from jaxem.form import Form, Params, Summary
+from jaxem.latents.discrete import LogJoint
+from jaxem.rows import as_matrix
+from jaxem.trees import PyTree
+
+PRIOR_STRENGTH = "prior_strength"
+
+
+class Partition(NamedTuple):
+    """A sample of rows, cut into groups to start the components from: `groups` and `weights` are (M,)."""
+
+    data: PyTree
+    weights: Array
+    groups: Array
+    num_groups: int
+
+    @property
+    def shares(self) -> Array:
+        """The weight of each row in each group, (K, M)."""
+        return jnp.where(self.groups[None] == jnp.arange(self.num_groups)[:, None], self.weights[None], 0)
+
+    def means(self, values: Array, pull: float = 0.0) -> Array:
+        """Return each group's mean, (K, D), of values (M, D), ignoring NaN.
+
+        `pull` adds the overall mean with that share of an average group's weight, which keeps a start off a
+        boundary. A group with no observation gets the overall mean.
+        """
+        seen = ~jnp.isnan(values) & (self.weights > 0)[:, None]
+        pivot = jnp.nan_to_num(
+            jnp.where(seen, jax.lax.stop_gradient(values), jnp.inf).min(0, keepdims=True), posinf=0
+        )
+        counts, sums = (
+            self.shares @ seen.astype(values.dtype),
+            self.shares @ jnp.where(seen, values - pivot, 0),
+        )
+        total = counts.sum(0, keepdims=True)
+        overall = sums.sum(0, keepdims=True) / jnp.where(total > 0, total, 1)
+        extra = pull * total / self.num_groups + (counts == 0)
+        return pivot + (sums + extra * overall) / (counts + extra)
+
+
+@dataclass(frozen=True)
+class Family(Form):
+    """The base of all families. Subclass it as a frozen dataclass, so that models compare by value.
+
+    `log_density` and `start` are enough: such a family takes the general path and a gradient M-step. For speed,
+    implement the hooks of `Form` as well, and let `remainder` return None.
+
+    Parameters are a flat dict, with components on axis 0 of each array that they do not share. A family is passed
+    the whole model's dict, and returns only its own entries.
+    """
+
+    @property
+    def constraints(self) -> Mapping[str, Constraint]:
+        """The constraints of the parameters that have one."""
+        return {}
+
+    @property
+    def remainder(self) -> LogJoint | None:
+        return self.log_density
+
+    def log_density(self, params: Params, x: Any, z: Array) -> Array:
+        """Return log p(x | z) for one observation, with NaN entries marginalised."""
+        raise NotImplementedError(f"{type(self).__name__} must define log_density.")
+
+    def start(self, partition: Partition, given: Params, summary: Summary) -> dict[str, Array]:
+        """Return parameters that roughly fit each group. Those in `given` will replace their namesakes."""
+        raise NotImplementedError(f"{type(self).__name__} must define start.")
+
+    def sample(self, params: Params, key: Array, z: Array, given: PyTree) -> PyTree:
+        """Draw one observation from component z. `given` is one row of covariates, or None."""
+        raise ValueError(f"model cannot be sampled: {type(self).__name__} does not define sample.")
+
+    def prepare(self, data: PyTree) -> PyTree:
+        """Return the data as (N, D), reading (N,) as one column. Its arrays may be NumPy's or JAX's."""
+        return as_table(data, "data")
+
+    def explain(self, data: PyTree) -> str | None:
+        """Name an observation outside the support, if there is one."""
+        return None
+
+    def embed(self, data: PyTree) -> Array:
+        """Return points (M, E) whose clusters suggest components. NaN is missing."""
+        return as_matrix(data, jax.tree.leaves(data)[0].dtype)
+
+    def centres(self, given: Params) -> Array | None:
+        """Return where a partial start puts the components among those points, (K, E), if it does."""
+        return None
+
+
+def as_table(data: PyTree, argument: str) -> Any:
+    """Return one array of shape (N, D) from an array, a vector, or a list of rows."""
+    if isinstance(data, list | tuple) and len({row.shape for row in jax.tree.leaves(data)}) == 1:
+        data = (
+            jax.tree.leaves(data)[0]
+            .__array_namespace__()
+            .stack(jax.tree.leaves(data))
+            .reshape(len(data), *([-1] if isinstance(data[0], list | tuple) else data[0].shape))
+        )
+    if not hasattr(data, "shape"):
+        shapes = {
+            trees.name(argument, path): leaf.shape for path, leaf in list(trees.by_path(data).items())[:4]
+        }
+        raise ValueError(f"{argument} must be one array of shape (N, D), but it holds {shapes}.")
+    if data.ndim not in (1, 2):
+        raise ValueError(f"{argument} must have shape (N, D) or (N,), but it has shape {data.shape}.")
+    return data[:, None] if data.ndim == 1 else data
+
+
+def prior_strength(params: Params) -> Array | float:
+    """Return how many rows the conjugate prior is worth to each component; zero if the model has none."""
+    return params.get(PRIOR_STRENGTH, 0.0)

@@ -1,0 +1,97 @@
+"""The fast Gaussian kernel: with the quadratic expanded, a block is a product, a softmax and a second product."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxem.families.ellipsoids import LOG_2PI, AlignedEllipsoids, Ellipsoids, Moments
+from jaxem.form import Kernel, Setting, Statistics, cancellation_limit, ratio_or, smallest_count
+from jaxem.latents.discrete import IMPOSSIBLE, Posterior
+
+Refit = Callable[[Array, Moments], Ellipsoids]
+
+
+def quadratic_kernel(normals: Ellipsoids, setting: Setting, refit: Refit) -> Kernel | None:
+    """Return the kernel, or None where whitening is faster. `refit` gives the normals that moments would lead to."""
+    num_components, size = normals.means.shape
+    aligned = isinstance(normals, AlignedEllipsoids)
+    # With few components and many columns, forming D² / 2 features costs more than it saves.
+    if not aligned and (setting.gaps or size * (30 - 2 * num_components) > 100 * num_components):
+        return None
+    alive = setting.offsets > 0.1 * IMPOSSIBLE
+    centre = lax.stop_gradient(jax.nn.softmax(setting.offsets) @ normals.means)[None]
+    expansion = _aligned if aligned else _dense
+    natural, features, unpack = expansion(normals, normals.means - centre, setting)
+
+    def block(x: Array) -> tuple[Array, Callable[[Posterior], Array]]:
+        table = features((x - centre).T)
+        return natural @ table, lambda posterior: posterior.sum(table)
+
+    def finish(sums: Array) -> tuple[Statistics, Array]:
+        counts = sums[:, 0]
+        first, second = unpack(ratio_or(sums, counts[:, None], 0))
+        moments = Moments(first + centre, second - normals.square(first))
+        refitted = refit(*lax.stop_gradient((counts, moments)))
+        fine = _cancellation(refitted, centre) < cancellation_limit(sums.dtype)
+        return Statistics(counts, moments), (fine | (counts <= smallest_count(sums.dtype))).all()
+
+    return Kernel(
+        block, finish, num_components + natural.shape[1], jnp.where(alive, _cancellation(normals, centre), 0)
+    )
+
+
+def _cancellation(normals: Ellipsoids, centre: Array) -> Array:
+    terms = normals.precisions * ((normals.means - centre) ** 2 + normals.variances)
+    # A variance that has cancelled to below zero must not pass.
+    return jnp.linalg.norm(lax.stop_gradient(jnp.where(normals.variances > 0, terms, jnp.inf)), axis=1)
+
+
+Expansion = tuple[Array, Callable[[Array], Array], Callable[[Array], tuple[Array, Array]]]
+
+
+def _dense(normals: Ellipsoids, means: Array, setting: Setting) -> Expansion:
+    """The features are the upper triangle of u uᵀ, where u = (1, x)."""
+    size = means.shape[1]
+    rows, columns = np.triu_indices(size + 1)
+    lifted = jnp.concatenate([-normals.to_white(means[:, :, None]), normals.inverses], axis=2)
+    natural = (lifted.mT @ lifted)[:, rows, columns] * np.where(rows == columns, -0.5, -1).astype(
+        means.dtype
+    )[None]
+    natural = natural.at[:, 0].add(setting.offsets - normals.half_log_det - 0.5 * size * LOG_2PI)
+    places = np.zeros((size + 1, size + 1), int)
+    places[rows, columns] = places[columns, rows] = np.arange(len(rows))
+
+    def features(x: Array) -> Array:
+        lifted = jnp.concatenate([jnp.ones_like(x[:1]), x])
+        return lifted[rows] * lifted[columns]
+
+    return natural, features, lambda averages: (averages[:, 1 : size + 1], averages[:, places[1:, 1:]])
+
+
+def _aligned(normals: Ellipsoids, means: Array, setting: Setting) -> Expansion:
+    """The features are 1, x, x², and a mark for each missing entry if there are any."""
+    size = means.shape[1]
+    constants = -0.5 * (normals.precisions * means**2 + LOG_2PI) - jnp.log(normals.roots)
+    parts = [
+        (setting.offsets + constants.sum(1))[:, None],
+        normals.precisions * means,
+        -0.5 * normals.precisions,
+    ]
+
+    def features(x: Array) -> Array:
+        if not setting.gaps:
+            return jnp.concatenate([jnp.ones_like(x[:1]), x, x * x])
+        missing = jnp.isnan(x)
+        x = jnp.where(missing, 0, x)
+        return jnp.concatenate([jnp.ones_like(x[:1]), x, x * x, missing.astype(x.dtype)])
+
+    def unpack(averages: Array) -> tuple[Array, Array]:
+        first, second, missing = jnp.split(averages[:, 1:], [size, 2 * size], axis=1)
+        if not setting.gaps:
+            return first, second
+        return first + missing * means, second + missing * (means**2 + normals.variances)
+
+    return jnp.concatenate([*parts, -constants] if setting.gaps else parts, axis=1), features, unpack

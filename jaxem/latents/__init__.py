@@ -1,0 +1,1 @@
+"""E-steps, one kind of latent variable a file."""

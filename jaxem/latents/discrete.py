@@ -1,0 +1,133 @@
+"""The E-step for a latent variable with finitely many values.
+
+Inside a block, observations lie on the last axis: scores and probabilities are (K, B).
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxem.rows import Rows
+from jaxem.tracing import differentiated_as
+from jaxem.trees import PyTree, along_rows
+
+LogJoint = Callable[[Any, Any, Array], Array]
+
+# Stands for log 0 where -inf would turn a product, or its derivative, into NaN.
+IMPOSSIBLE = -1e30
+
+
+def first_maximum(scores: Array) -> Array:
+    """Return the argmax over axis 0 of (K, B). A comparison with the maximum is several times faster on a CPU."""
+    scores = lax.stop_gradient(scores)
+    values = jnp.arange(len(scores), dtype=scores.dtype)[:, None]
+    return jnp.where(scores == scores.max(0)[None], values, len(scores) - 1).min(0).astype(jnp.int32)
+
+
+class Posterior(NamedTuple):
+    """The posterior of a block: log p(x, z), (K, B); log p(x), (B,); p(z | x), (K, B); and the weights, (B,)."""
+
+    scores: Array
+    log_evidence: Array
+    probabilities: Array
+    weights: Array
+
+    @property
+    def responsibilities(self) -> Array:
+        """The probabilities times the weights, (K, B)."""
+        return self.probabilities * self.weights[None]
+
+    @property
+    def counts(self) -> Array:
+        """The weight that each value of z takes, (K,)."""
+        return self.responsibilities.sum(1)
+
+    def sum(self, features: Array) -> Array:
+        """Return each value's weighted sums, (K, F), of features (F, B)."""
+        responsibilities = self.responsibilities
+        # XLA's CPU library transposes the right operand, so that should be the smaller one.
+        if len(features) > len(responsibilities) or len(responsibilities) <= 8:
+            return jnp.einsum("fb,kb->fk", features, responsibilities).T
+        return jnp.einsum("kb,fb->kf", responsibilities, features)
+
+
+@dataclass(frozen=True)
+class Discrete:
+    """A latent z in 0, ..., num_values - 1, inferred by enumeration.
+
+    With `hard=True` each row goes wholly to its most probable value (classification EM, as in k-means), and
+    max_z log p(x, z) takes the place of log p(x).
+    """
+
+    num_values: int
+    hard: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.num_values, Integral) or self.num_values < 1:
+            raise ValueError(
+                f"The number of components must be a positive integer, but it is {self.num_values!r}."
+            )
+
+    def tabulate(self, function: Callable[..., PyTree], params: PyTree, x: PyTree) -> PyTree:
+        """Return `function(params, x, z)` for every value and row, with leading axes (K, B).
+
+        Derivatives ignore the pairs where it is not finite.
+        """
+        over_rows = jax.vmap(function, in_axes=(None, 0, None))
+        table = jax.vmap(over_rows, in_axes=(None, None, 0))(params, x, jnp.arange(self.num_values))
+        finite = [jnp.isfinite(leaf).reshape(*leaf.shape[:2], -1).all(-1) for leaf in jax.tree.leaves(table)]
+        if not finite:
+            return table
+        possible = jnp.stack(finite).all(0)
+        twin = jax.tree.map(
+            lambda safe, plain: jnp.where(along_rows(possible, safe), safe, lax.stop_gradient(plain)),
+            self.tabulate_where(function, params, x, possible),
+            table,
+        )
+        return differentiated_as(table, twin)
+
+    def tabulate_where(
+        self, function: Callable[..., PyTree], params: PyTree, x: PyTree, possible: Array
+    ) -> PyTree:
+        """Tabulate the pairs marked `possible`, (K, B), and repeat one of them in place of each other pair.
+
+        Masking afterwards would not do: zero times an infinite derivative is NaN.
+        """
+        alive = possible.any(1)
+        values = jnp.where(alive, jnp.arange(self.num_values), jnp.argmax(alive))
+
+        def over_rows(z: Array, keep: Array) -> PyTree:
+            stand_in = jnp.argmax(keep)
+            rows = jax.tree.map(lambda leaf: jnp.where(along_rows(keep, leaf), leaf, leaf[stand_in][None]), x)
+            return jax.vmap(function, in_axes=(None, 0, None))(params, rows, z)
+
+        return jax.vmap(over_rows)(values, possible[values])
+
+    def infer(self, scores: Array, block: Rows, weights: Array) -> Posterior:
+        """Normalize scores log p(x, z), (K, B), given the block's labels."""
+        scores = jnp.broadcast_to(scores, (self.num_values, block.size))
+        values = jnp.arange(self.num_values)[:, None]
+        if block.labels is not None:
+            scores = jnp.where((block.labels[None] < 0) | (block.labels[None] == values), scores, -jnp.inf)
+        if block.weights is not None:
+            # A row of no weight is as good as removed, so it may be impossible.
+            scores = jnp.where((block.weights[None] > 0) | jnp.isfinite(scores), scores, IMPOSSIBLE)
+        top = lax.stop_gradient(scores).max(0)
+        if self.hard:
+            probabilities = (first_maximum(scores)[None] == values).astype(scores.dtype)
+            evidence = differentiated_as(top, jnp.where(probabilities > 0, scores, 0).sum(0))
+        else:
+            unnormalized = jnp.exp(scores - top[None])
+            total = unnormalized.sum(0)
+            probabilities = unnormalized * (1 / total)[None]
+            evidence = top + jnp.log(total)
+        if block.posterior is not None:
+            probabilities = block.posterior.T
+        return Posterior(
+            scores, jnp.where(top < 0.1 * IMPOSSIBLE, -jnp.inf, evidence), probabilities, weights
+        )

@@ -1,0 +1,5 @@
+"""Built-in models. They are ordinary `Model` values, and use nothing that a user cannot."""
+
+from jaxem.models.mixtures import gaussian_mixture, mixture
+
+__all__ = ["gaussian_mixture", "mixture"]

@@ -1,0 +1,62 @@
+"""Tools that keep a computation fast and accurate under JAX's transformations."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+from jax import Array, lax
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+
+def full_precision(function: Callable[P, T]) -> Callable[P, T]:
+    """Trace with true float32 products: GPUs default to TF32 and TPUs to bfloat16."""
+
+    @functools.wraps(function)
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
+        with jax.default_matmul_precision("highest"):
+            return function(*args, **kwargs)
+
+    return wrapped
+
+
+@jax.custom_batching.custom_vmap
+def _in_every_lane(condition: Array) -> Array:
+    return condition
+
+
+@_in_every_lane.def_vmap
+def _(axis_size: int, batched: list[bool], condition: Array) -> tuple[Array, bool]:
+    return _in_every_lane(condition.all()), False
+
+
+def shortcut(applies: Array, quick: Callable[[], T], general: Callable[[], T]) -> T:
+    """Return `quick()` where it applies and `general()` otherwise, running only one of them.
+
+    Under `vmap` a plain `cond` runs both branches. Here all lanes take the general one if any needs it.
+    """
+    return lax.cond(_in_every_lane(applies), quick, general)
+
+
+@jax.custom_jvp
+def differentiated_as(value: T, twin: T) -> T:
+    """Return `value`, but differentiate `twin`, an equal that is better to differentiate.
+
+    A program that takes no derivative never computes the twin.
+    """
+    return value
+
+
+@differentiated_as.defjvp
+def _(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
+    return primals[1], tangents[1]
+
+
+def without_derivatives(function: Callable[[], T], needed: bool = True) -> T:
+    """Return `function()` as a constant: nothing inside it is differentiated, whatever it closes over."""
+    if not needed:
+        return function()
+    converted, closed_over = jax.closure_convert(function)
+    return lax.stop_gradient(converted(*lax.stop_gradient(closed_over)))
