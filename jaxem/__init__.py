@@ -1,6 +1,7 @@
 """Expectation-maximization on JAX: write log p(x, z | θ), and `fit` does the rest."""
 
 from jaxem import constraints, families, models
+from jaxem.analysis.counting import num_parameters
 from jaxem.engine.fit import fit
 from jaxem.engine.inference import impute, log_likelihood, posterior, predict, sample
 from jaxem.engine.pieces import e_step, lower_bound, m_step, q_function, step
@@ -29,6 +30,7 @@ __all__ = [
     "lower_bound",
     "m_step",
     "models",
+    "num_parameters",
     "posterior",
     "predict",
     "q_function",

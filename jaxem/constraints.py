@@ -34,6 +34,10 @@ class Constraint:
         """Say what a finite value must be, if it is outside the set."""
         return None
 
+    def dimension(self, free: np.ndarray) -> int:
+        """Return in how many directions a value can move if only the entries marked `free` may."""
+        return int(free.sum())
+
     def on_boundary(self, value: Array) -> Array:
         """Mark the entries that have no finite free coordinate."""
         return jnp.zeros(value.shape, bool)
@@ -81,6 +85,9 @@ class _Simplex(_Positive):
         if (value < 0).any() or (np.abs(value.sum(-1) - 1) > _SLACK).any():
             return "must lie on the simplex: not negative, and summing to 1 along the last axis"
         return None
+
+    def dimension(self, free: np.ndarray) -> int:
+        return int(np.maximum(free.sum(-1) - 1, 0).sum())
 
     def from_free(self, free: Array, anchor: Array, held: Array | None) -> Array:
         pinned = self.on_boundary(anchor) if held is None else held | self.on_boundary(anchor)
@@ -198,6 +205,9 @@ class _PositiveDefinite(_Coupled):
             if symmetric and (np.linalg.eigvalsh(correlations) > 0).all():
                 return None
         return "must be symmetric and positive definite"
+
+    def dimension(self, free: np.ndarray) -> int:
+        return int(np.tril(free & free.mT).sum())
 
     def _encode(self, value: Array) -> Array:
         root, _ = linalg.factor(value)

@@ -4,8 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-# Up to this size, eliminating the whole batch at once beats a library call per matrix.
-_LARGEST_ELIMINATED = 16
+_PANEL = 16
 
 
 def diagonal(matrices: Array) -> Array:
@@ -33,13 +32,8 @@ def factor(matrices: Array) -> tuple[Array, Array]:
     """Return the lower Cholesky factors of matrices (..., D, D) and their inverses; not finite if singular."""
     size = matrices.shape[-1]
     batch = symmetrize(matrices).reshape(-1, size, size)
-    if size <= _LARGEST_ELIMINATED:
-        roots, inverses = _eliminate(batch)
-    else:
-        # Two batched LAPACK calls that run at once can deadlock XLA's thread pool on a CPU.
-        roots, inverses = lax.platform_dependent(
-            batch, cpu=lambda batch: lax.map(_call_library, batch), default=_call_library
-        )
+    # On a CPU, LAPACK's idle threads spin on the cores that XLA needs next, and batched calls can deadlock it.
+    roots, inverses = (_eliminate if jax.default_backend() == "cpu" else _call_library)(batch)
     return roots.reshape(matrices.shape), inverses.reshape(matrices.shape)
 
 
@@ -57,14 +51,32 @@ def _call_library(matrices: Array) -> tuple[Array, Array]:
 
 
 def _eliminate(matrices: Array) -> tuple[Array, Array]:
-    """Reduce [Σ | I] to [Lᵀ | L⁻¹] by row operations."""
+    """Reduce [Σ | I] to [Lᵀ | L⁻¹] by row operations, a panel of rows at a time."""
     size = matrices.shape[-1]
-    rows = jnp.arange(size)[None, :, None]
+    num_panels = -(-size // _PANEL)
+    height = -(-size // num_panels)
+    padded = num_panels * height
+    identity = jnp.broadcast_to(jnp.eye(padded, dtype=matrices.dtype), (len(matrices), padded, padded))
+    table = jnp.concatenate([identity.at[:, :size, :size].set(matrices), identity], axis=2)
 
-    def clear_column(j: Array, table: Array) -> Array:
-        row = lax.dynamic_slice_in_dim(table, j, 1, axis=1)
-        row = row / jnp.sqrt(lax.dynamic_slice_in_dim(row, j, 1, axis=2))
-        return jnp.where(rows > j, table - row[:, :, :size].mT * row, jnp.where(rows == j, row, table))
+    def reduce_panel(panel: Array, top: Array | int) -> Array:
+        rows = jnp.arange(height)[None, :, None]
 
-    table = lax.fori_loop(0, size, clear_column, jnp.concatenate([matrices, identity_like(matrices)], -1))
-    return jnp.tril(table[:, :, :size].mT), table[:, :, size:]
+        def clear_column(j: Array, panel: Array) -> Array:
+            row = lax.dynamic_slice_in_dim(panel, j, 1, axis=1)
+            row = row / jnp.sqrt(lax.dynamic_slice_in_dim(row, top + j, 1, axis=2))
+            factors = lax.dynamic_slice_in_dim(row, top, height, axis=2).mT
+            return jnp.where(rows > j, panel - factors * row, jnp.where(rows == j, row, panel))
+
+        return lax.fori_loop(0, height, clear_column, panel)
+
+    def clear_panel(table: Array, top: Array) -> tuple[Array, Array]:
+        panel = reduce_panel(lax.dynamic_slice_in_dim(table, top, height, axis=1), top)
+        return table - panel[:, :, :padded].mT @ panel, panel
+
+    if num_panels == 1:
+        table = reduce_panel(table, 0)
+    else:
+        panels = lax.scan(clear_panel, table, height * jnp.arange(num_panels))[1]
+        table = panels.swapaxes(0, 1).reshape(table.shape)
+    return jnp.tril(table[:, :size, :size].mT), table[:, :size, padded : padded + size]

@@ -50,8 +50,10 @@ def expect(problem: Problem, params: Params) -> Expectation:
     offsets = _offsets(problem, params)
     totals = for_gaps(problem, lambda gaps: _guarded_pass(problem, params, Setting(offsets, gaps)))
     evidence, counts = totals.evidence + problem.constant, totals.stats.counts
-    # The penalty comes off to first order, which is exact to rounding unless a component rests on its floor.
-    log_likelihood = jnp.where((offsets**2 < problem.eps).all(), evidence - counts @ offsets, jnp.nan)
+    # The penalty comes off to first order, which is exact to rounding if it is nearly the same for all values.
+    spread = jnp.where(counts > 0, offsets - counts @ offsets / problem.survey.total, 0)
+    exact = (spread**2 < problem.eps * (1 + abs(evidence) / problem.survey.total)).all()
+    log_likelihood = jnp.where(exact, evidence - counts @ offsets, jnp.nan)
     log_prior = problem.log_prior(params)
     magnitude = abs(totals.evidence) + abs(problem.constant) + abs(log_prior) + totals.cancelled
     # The last term carries an invalid weight into the objective.

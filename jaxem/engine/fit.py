@@ -87,9 +87,10 @@ def fit(
 
     # History comes in whole pages, so that another max_steps does not compile an eager fit anew.
     capacity = (max_steps // 1024 + 1) * 1024
-    problem, state, probe = _begin(
+    derived, state, probe = _begin(
         problem, settings, given, optimizer_state, key, complete, restarts, capacity
     )
+    problem = derived.with_data_of(problem)
     if trees.is_traced((problem, state, probe, settings, key)):
         history = state.history[: max_steps + 1]
         state = state._replace(history=history, best=state.best._replace(history=history))
@@ -130,4 +131,5 @@ def _begin(
     first = jax.tree.map(lambda leaf: leaf[0], starts)
     probe = check_hooks(problem, first)
     state = search.begin(problem, settings, starts, resumed(problem, first, optimizer_state), capacity)
-    return problem, state, probe
+    # A compiled function would copy the data in order to return it.
+    return problem.with_data_of(None), state, probe

@@ -51,6 +51,11 @@ class Problem:
         """Return the problem with a known bound on the missing entries of a row."""
         return dataclasses.replace(self, rows=dataclasses.replace(self.rows, gaps=gaps))
 
+    def with_data_of(self, other: "Problem | None") -> "Problem":
+        """Return the problem with another's rows, or with none, but with its own origin."""
+        rows = Rows(None) if other is None else other.rows
+        return dataclasses.replace(self, rows=dataclasses.replace(rows, origin=self.rows.origin))
+
     def on_sample(self) -> "Problem":
         """Return the problem with the survey's sample in place of the data."""
         rows = Rows(self.survey.sample, gaps=self.rows.gaps, dtype=self.rows.dtype)

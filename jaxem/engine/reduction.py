@@ -30,10 +30,15 @@ class Block(NamedTuple):
 def block_size(num_rows: int, width: int) -> int:
     """Return how many rows to take at once when each needs `width` numbers.
 
-    A CPU wants a block to stay in its caches. An accelerator wants few, large operations.
+    An accelerator wants few, large operations. A CPU is best off with a block that stays in one core's cache; if
+    that leaves too few rows, it takes enough to be worth sharing between cores.
     """
-    numbers, most = (3 << 19, 4096) if jax.default_backend() == "cpu" else (1 << 26, 1 << 20)
-    size = min(most, 1 << max(numbers // width, 16).bit_length() - 1)
+    if jax.default_backend() != "cpu":
+        size = min(1 << 20, max((1 << 26) // width, 16))
+    elif (1 << 16) // width >= 320:
+        size = min(4096, (1 << 16) // width // 64 * 64)
+    else:
+        size = min(4096, 1 << max((1 << 21) // width, 16).bit_length() - 1)
     num_blocks = -(-num_rows // size)
     # Even blocks keep the overlap of the last one small; a multiple of 16 fills the vector lanes.
     return min(num_rows, -(-num_rows // (16 * num_blocks)) * 16)

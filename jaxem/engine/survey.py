@@ -32,15 +32,14 @@ def take_survey(rows: Rows, num_values: int) -> Survey:
     pivot = jnp.where(jnp.isnan(seen), -jnp.inf, seen).max(0)
     pivot = jnp.where(jnp.isfinite(pivot), pivot, 0)
 
-    def moments(block: Block) -> Array:
-        x = (as_matrix(block.rows.data, rows.dtype) - pivot[None]).T
+    def moments(block: Block) -> tuple[Array, ...]:
+        x = as_matrix(block.rows.data, rows.dtype) - pivot[None]
         missing = jnp.isnan(x)
         x = jnp.where(missing, 0, x)
-        terms = jnp.concatenate([missing.astype(x.dtype), x, x * x, jnp.ones_like(x[:1])])
-        return terms @ jnp.where(block.weights >= 0, block.weights, jnp.nan)
+        weights = jnp.where(block.weights >= 0, block.weights, jnp.nan)
+        return weights.sum(), *(weights @ terms for terms in (missing.astype(x.dtype), x, x * x))
 
-    sums = sum_blocks(moments, rows, block_size(rows.size, 4 * rows.num_columns))
-    total, (missing, first, second) = sums[-1], sums[:-1].reshape(3, -1)
+    total, missing, first, second = sum_blocks(moments, rows, block_size(rows.size, 4 * rows.num_columns))
     observed = jnp.where(total > missing, total - missing, 1)
     shift = first / observed
     return Survey(

@@ -10,7 +10,8 @@ from jax import Array, lax
 
 from jaxem import trees
 from jaxem.constraints import Constraint, positive, positive_definite
-from jaxem.families.ellipsoids import AlignedEllipsoids, Ellipsoids, Moments, safely_definite
+from jaxem.families import deviations
+from jaxem.families.ellipsoids import LOG_2PI, AlignedEllipsoids, Ellipsoids, Moments, safely_definite
 from jaxem.families.family import PRIOR_STRENGTH, Family, Partition, prior_strength
 from jaxem.families.floors import variance_floor
 from jaxem.families.quadratic import quadratic_kernel
@@ -111,6 +112,8 @@ class Gaussian(Family):
     def kernel(self, params: Params, setting: Setting) -> Kernel:
         normals = self.normals(params)
         pivot = normals.pivot(setting.previous)
+        if self._geometry is AlignedEllipsoids and not setting.gaps and deviations.worthwhile(normals.means):
+            return _streamlined_kernel(normals, pivot, setting.offsets)
 
         def block(x: Array) -> tuple[Array, Callable[[Posterior], tuple[Array, Array, Array]]]:
             white = normals.whiten(x, setting.gaps)
@@ -207,3 +210,25 @@ class Gaussian(Family):
 
     def _floor(self, summary: Scales) -> Array:
         return self._shared(self._geometry.embed(summary.floor[None]))
+
+
+def _streamlined_kernel(normals: Ellipsoids, pivot: Array, offsets: Array) -> Kernel:
+    """The careful kernel for many diagonal components and complete rows."""
+    num_components, size = normals.means.shape
+    about = AlignedEllipsoids(normals.means + normals.roots * pivot, normals.variances)
+    constants = (offsets - normals.half_log_det - 0.5 * size * LOG_2PI)[:, None]
+
+    def block(x: Array) -> tuple[Array, Callable[[Posterior], tuple[Array, Array, Array]]]:
+        def accumulate(posterior: Posterior) -> tuple[Array, Array, Array]:
+            return posterior.counts, *deviations.weighted_sums(x, about.means, posterior.responsibilities)
+
+        return constants - 0.5 * deviations.squared_distances(x, normals.means, normals.inverses), accumulate
+
+    def finish(sums: tuple[Array, Array, Array]) -> tuple[Statistics, Array]:
+        counts, first, second = sums
+        moments, accurate = about.moments(
+            (counts, first * about.inverses, second * about.precisions), 0 * pivot
+        )
+        return Statistics(counts, moments), accurate
+
+    return Kernel(block, finish, 4 * (num_components + size), normals.cancellation())

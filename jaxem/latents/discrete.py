@@ -51,9 +51,10 @@ class Posterior(NamedTuple):
         """Return each value's weighted sums, (K, F), of features (F, B)."""
         responsibilities = self.responsibilities
         # XLA's CPU library transposes the right operand, so that should be the smaller one.
+        # Without the barrier, XLA would fold the last transpose into the product and swap them back.
         if len(features) > len(responsibilities) or len(responsibilities) <= 8:
-            return jnp.einsum("fb,kb->fk", features, responsibilities).T
-        return jnp.einsum("kb,fb->kf", responsibilities, features)
+            return lax.optimization_barrier(features @ responsibilities.T).T
+        return responsibilities @ features.T
 
 
 @dataclass(frozen=True)
