@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxem import trees
@@ -51,6 +52,16 @@ class Partition(NamedTuple):
         return pivot + (sums + extra * overall) / (counts + extra)
 
 
+class Offence(NamedTuple):
+    """An entry outside a family's support: the array that it is in, where, and what it should have been."""
+
+    path: trees.Path
+    row: int
+    column: int
+    value: float
+    requirement: str
+
+
 @dataclass(frozen=True)
 class Family(Form):
     """The base of all families. Subclass it as a frozen dataclass, so that models compare by value.
@@ -87,17 +98,31 @@ class Family(Form):
         """Return the data as (N, D), reading (N,) as one column. Its arrays may be NumPy's or JAX's."""
         return as_table(data, "data")
 
-    def explain(self, data: PyTree) -> str | None:
-        """Name an observation outside the support, if there is one."""
+    def offence(self, data: PyTree) -> Offence | None:
+        """Find an entry outside the support, if there is one. The arrays are NumPy's."""
         return None
 
-    def embed(self, data: PyTree) -> Array:
+    def explain(self, data: PyTree) -> str | None:
+        """Put the `offence` into words."""
+        found = self.offence(data)
+        if found is None:
+            return None
+        return (
+            f"{trees.name('data', found.path)} has {found.value:.7g} in row {found.row}, column {found.column}, "
+            f"but {found.requirement}."
+        )
+
+    def embed(self, data: PyTree, weights: Array) -> Array:
         """Return points (M, E) whose clusters suggest components. NaN is missing."""
         return as_matrix(data, jax.tree.leaves(data)[0].dtype)
 
     def centres(self, given: Params) -> Array | None:
         """Return where a partial start puts the components among those points, (K, E), if it does."""
         return None
+
+    def anchored(self, data: PyTree, weights: Array, given: Params) -> tuple[Array, Array | None]:
+        """Return the points to cluster, and their `centres`. A product keeps only the columns that have some."""
+        return self.embed(data, weights), self.centres(given)
 
 
 def as_table(data: PyTree, argument: str) -> Any:
@@ -117,6 +142,15 @@ def as_table(data: PyTree, argument: str) -> Any:
     if data.ndim not in (1, 2):
         raise ValueError(f"{argument} must have shape (N, D) or (N,), but it has shape {data.shape}.")
     return data[:, None] if data.ndim == 1 else data
+
+
+def first_offence(values: Any, allowed: Any, requirement: str, path: trees.Path = ()) -> Offence | None:
+    """Return the first of the values, (N, D), that is not `allowed`."""
+    wrong = np.argwhere(~np.asarray(allowed))
+    if not len(wrong):
+        return None
+    row, column = map(int, wrong[0])
+    return Offence(path, row, column, float(values[row, column]), requirement)
 
 
 def prior_strength(params: Params) -> Array | float:

@@ -13,7 +13,7 @@ from jaxem.families.family import PRIOR_STRENGTH, Family, Partition, prior_stren
 from jaxem.families.gaussian import Gaussian
 from jaxem.form import Form, Kernel, Params, Setting, Statistics, Summary, safe_log
 from jaxem.latents.discrete import Discrete, LogJoint
-from jaxem.model import Model
+from jaxem.model import Model, call_hook
 from jaxem.models.seeding import cluster
 from jaxem.rows import Survey
 from jaxem.trees import PyTree
@@ -84,7 +84,7 @@ class Mixture(Form):
         self, key: Array, data: PyTree, weights: Array, labels: Array | None, given: Params, summary: Summary
     ) -> Params:
         """Start from a k-means clustering of the rows, or from the nearest of the given components."""
-        points, centres = self.family.embed(data), self.family.centres(given)
+        points, centres = self.family.anchored(data, weights, given)
         groups = cluster(key, points, weights, self.num_components, labels=labels, centres=centres)
         partition = Partition(data, weights, groups, self.num_components)
         # No component starts with a weight of zero, which it could never leave.
@@ -128,8 +128,8 @@ class Mixture(Form):
     def summarize(self, survey: Survey, num_values: int) -> Summary:
         return self.family.summarize(survey, num_values)
 
-    def origin(self, survey: Survey) -> PyTree:
-        return self.family.origin(survey)
+    def origin(self, survey: Survey, held: frozenset[str] = frozenset()) -> PyTree:
+        return call_hook(self.family.origin, survey, held=held)
 
     def translate(self, params: Params, shift: PyTree) -> Params:
         return self.family.translate(params, shift)
