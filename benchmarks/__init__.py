@@ -1,0 +1,1 @@
+"""jaxem against its peers. Run `python -m benchmarks --help`."""

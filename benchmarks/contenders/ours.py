@@ -1,0 +1,94 @@
+"""jaxem, always through the public `fit`."""
+
+import itertools
+from typing import Any
+
+import jax
+import optax
+from jax import Array
+
+import jaxem
+from benchmarks.contenders import plain
+from benchmarks.tasks import LEARNING_RATE, NUM_CATEGORIES, UPDATES, Params, Run, Task
+from jaxem import constraints, families, models
+
+
+def textbook(task: Task) -> Run:
+    """A fixed number of steps from the common start."""
+    return _eager(task, *plain.on_device(task), tol=0, max_steps=task.steps)
+
+
+def from_numpy(task: Task) -> Run:
+    """The same, with the data left in a NumPy array."""
+    return _eager(task, task.data(), jax.device_put(task.start()), tol=0, max_steps=task.steps)
+
+
+def adam(task: Task) -> Run:
+    """A fixed number of steps whose M-step is Adam's."""
+    options = {"optimizer": optax.adam(LEARNING_RATE), "optimizer_steps": UPDATES}
+    return _eager(task, *plain.on_device(task), tol=0, max_steps=task.steps, **options)
+
+
+def from_start(task: Task) -> Run:
+    """A default fit from the common start."""
+    return _eager(task, task.data(), task.start())
+
+
+def default(task: Task) -> Run:
+    """A default fit of a NumPy array, with a new seed at each call."""
+    model, data, seeds = model_of(task), task.data(), itertools.count()
+    return lambda: _outcome(jaxem.fit(model, data, key=next(seeds), progress=False))
+
+
+def batched(task: Task) -> Run:
+    """A fixed number of steps on each data set of a batch, under `vmap`."""
+
+    def fit(data: Array, start: Params) -> Params:
+        return jaxem.fit(model_of(task), data, start, tol=0, max_steps=task.steps).params
+
+    return plain.jitted(jax.vmap(fit), task)
+
+
+def converged(task: Task) -> Run:
+    """A fit to convergence under `jit`."""
+    return plain.jitted(lambda data, start: _outcome(jaxem.fit(model_of(task), data, start)), task)
+
+
+def gradient(task: Task) -> Run:
+    """The same fit, with the implicit gradient of a loss."""
+    return plain.differentiated(lambda data, start: jaxem.fit(model_of(task), data, start).params, task)
+
+
+def _eager(task: Task, data: Any, start: Params, **options: Any) -> Run:
+    model = model_of(task)
+
+    def run() -> Params:
+        result = jaxem.fit(model, data, start, progress=False, **options)
+        if "max_steps" in options and result.num_steps.item() != task.steps:
+            raise RuntimeError(f"jaxem stopped after {result.num_steps} steps")
+        return _outcome(result)
+
+    return run
+
+
+def _outcome(result: jaxem.Result) -> Params:
+    return {**result.params, "steps": result.num_steps}
+
+
+def model_of(task: Task) -> jaxem.Model:
+    match task.family:
+        case "full" | "diag":
+            return models.gaussian_mixture(task.k, task.family)
+        case "kmeans":
+            return models.kmeans(task.k)
+        case "poisson":
+            return models.mixture(families.Poisson(), task.k)
+        case "bernoulli":
+            return models.mixture(families.Bernoulli(), task.k)
+        case "categorical":
+            return models.mixture(families.Categorical(NUM_CATEGORIES), task.k)
+    return jaxem.Model(
+        plain.location_scale(task.family),
+        jaxem.Discrete(task.k),
+        constraints={"weights": constraints.simplex, "scales": constraints.positive},
+    )

@@ -1,0 +1,102 @@
+"""Every benchmark, with its target and its aim."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from benchmarks import measures
+from benchmarks.report import Finding, Goal
+from benchmarks.tasks import NUM_CATEGORIES, UPDATES, Task
+from benchmarks.workers import Contender
+
+
+class Row(NamedTuple):
+    name: str
+    measure: Callable[[Task, int], Finding]
+    task: Task
+    goal: Goal
+
+
+_POMEGRANATE = Contender("pomegranate", "pomegranate.mixture")
+_GAUSSIAN_PEERS = [
+    Contender("scikit-learn", "scikit.gaussian"),
+    _POMEGRANATE,
+    Contender("gmmx", "gmmx.gaussian", compiles=True),
+]
+_KMEANS_PEERS = [
+    Contender("scikit-learn", "scikit.lloyd"),
+    Contender("scikit-learn (Elkan)", "scikit.elkan"),
+    Contender("faiss", "faiss.kmeans"),
+]
+
+_gaussian = partial(measures.per_step, "textbook", _GAUSSIAN_PEERS)
+_kmeans = partial(measures.per_step, "textbook", _KMEANS_PEERS)
+_family = partial(measures.per_step, "textbook", [_POMEGRANATE])
+_general = partial(measures.per_step, "adam", [Contender("plain JAX", "plain.adam", compiles=True)])
+_batched = partial(measures.per_step, "batched", [Contender("scikit-learn", "scikit.gaussian_loop")])
+
+_GAUSSIANS = [
+    (Task("full", 1_000_000, 2, 8), Goal(25, 60)),
+    (Task("full", 200_000, 16, 16), Goal(12, 30)),
+    (Task("full", 50_000, 64, 32), Goal(3.5, 8)),
+    (Task("diag", 200_000, 64, 256), Goal(3.5, 6)),
+]
+_KMEANS = [
+    Task("kmeans", 1_000_000, 8, 16),
+    Task("kmeans", 200_000, 64, 256),
+    Task("kmeans", 100_000, 128, 1024),
+]
+_LARGE = Task("full", 10_000_000, 16, 64, steps=2)
+_SMALL = Task("full", 500, 2, 3)
+_LAYER = Task("full", 100_000, 8, 8, steps=30, separation=7)
+_QUICK_START = Goal(aim=2, unit=" s", lower=True)
+_LITTLE_MEMORY = Goal(300, unit=" MB", lower=True)
+
+TABLES = {
+    "Gaussian mixtures: time per step": [
+        Row(f"gaussian-{task.family}-{task.d}", _gaussian, task, goal) for task, goal in _GAUSSIANS
+    ],
+    "Gaussian mixtures on clusters 1e4 deviations apart: time per step": [
+        Row(f"careful-{task.family}-{task.d}", _gaussian, replace(task, separation=1e4), Goal(1.5, 3))
+        for task, _ in _GAUSSIANS
+    ],
+    "k-means: time per step": [Row(f"kmeans-{task.d}", _kmeans, task, Goal(1, 2)) for task in _KMEANS],
+    f"Other families (categorical: {NUM_CATEGORIES} categories): time per step": [
+        Row(f"family-{family}", _family, Task(family, 200_000, 16, 16), Goal(10))
+        for family in ("poisson", "bernoulli", "categorical")
+    ],
+    f"User-written mixtures on the general path: time per step of {UPDATES} Adam updates": [
+        Row(f"general-{family}", _general, Task(family, 100_000, 8, 8, steps=10), Goal(2))
+        for family in ("norm", "cauchy")
+    ],
+    "Default fits, the start included: time per fit": [
+        *(
+            Row(f"default-kmeans-{task.d}", measures.whole_kmeans, replace(task, separation=10), Goal(1.5))
+            for task in _KMEANS
+        ),
+        Row(
+            "default-gaussian", measures.whole_gaussian, Task("full", 200_000, 2, 3, separation=2.5), Goal(20)
+        ),
+    ],
+    "A loss of the fit and its gradient with respect to the data: time per call": [
+        Row("gradient-overhead", measures.gradient_overhead, _LAYER, Goal(3, lower=True)),
+        Row("gradient-backprop", measures.backpropagation, _LAYER, Goal()),
+    ],
+    "Many small fits under vmap: time per step of all": [
+        Row("vmap", _batched, replace(_SMALL, batch=1000), Goal(20)),
+    ],
+    "Peak resident memory beyond the data, which is a JAX or a NumPy array": [
+        Row("memory-jax", partial(measures.memory, "textbook"), _LARGE, _LITTLE_MEMORY),
+        Row("memory-numpy", partial(measures.memory, "from_numpy"), _LARGE, _LITTLE_MEMORY),
+    ],
+    "The first call of a process": [
+        Row("first-built-in", partial(measures.first_call, "default"), _SMALL, _QUICK_START),
+        Row(
+            "first-user",
+            partial(measures.first_call, "from_start"),
+            replace(_SMALL, family="norm"),
+            _QUICK_START,
+        ),
+    ],
+}
