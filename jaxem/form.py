@@ -52,12 +52,15 @@ class Kernel(NamedTuple):
             can say no is built again with them as `Setting.previous`. One that cannot returns a literal True.
         width: about how many numbers `block` holds per row; it sets the size of a block.
         cancellation: the size of the terms that cancel in a score, (K,) or a scalar. Scores err by epsilon times it.
+            The exact kernel may give a function of its statistics.
+        rescore: for a hard latent, maps B observations and their chosen z to those scores without that error.
     """
 
     block: Callable[[PyTree], tuple[Array, Callable[[Posterior], PyTree]]]
     finish: Callable[[PyTree], tuple[Statistics, Array | bool]]
     width: int
-    cancellation: Array | float = 0.0
+    cancellation: Array | float | Callable[[Statistics], Array] = 0.0
+    rescore: Callable[[PyTree, Array], Array] | None = None
 
 
 class Form:
@@ -88,8 +91,11 @@ class Form:
         """Return what the other hooks need to know about the data, such as a variance floor."""
         return None
 
-    def origin(self, survey: Survey) -> PyTree:
-        """Return an observation to subtract from the data throughout a fit, if `translate` can follow it."""
+    def origin(self, survey: Survey, held: frozenset[str]) -> PyTree:
+        """Return an observation to subtract from the data throughout a fit, if `translate` can follow it.
+
+        `held` names the parameters that have a held entry.
+        """
         return None
 
     def translate(self, params: Params, shift: PyTree) -> Params:

@@ -27,7 +27,7 @@ class Model:
         fixed: names of parameters that every fit holds, or a prefix of their tree with boolean leaves.
         log_prior: `(params)` to a scalar that joins the objective, for MAP estimates.
         init: `(key, data)` to a start, from a bounded sample of the rows. It is also passed those of `weights`,
-            `labels`, `given` (the user's partial start) and `summary` that it names.
+            `labels`, `given` (the user's partial start), `summary` and `gaps` (0 if nothing is missing) that it names.
         sample: `(params, key)` to one `(x, z)`. If it names `given`, it is passed one row of covariates.
         statistics: `(params, x, z)` to the sufficient statistics of one complete observation.
         maximize: `(params, stats)` to the parameters that have a closed form. `stats` are the expected sums, one

@@ -25,16 +25,33 @@ class Space:
     Attributes:
         masks: the held entries of a partly held leaf, and None for the others.
         held: whether the leaf is held whole.
+        names: the top-level name that the leaf lies under.
     """
 
     masks: tuple[Array | None, ...]
     held: tuple[bool, ...] = field(metadata={"static": True})
     constraints: tuple[Constraint, ...] = field(metadata={"static": True})
+    names: tuple[str, ...] = field(metadata={"static": True})
 
-    def held_names(self, params: Params) -> frozenset[str]:
-        """Return the top-level names under which everything is held."""
-        roots = [path[0] if path else "" for path in trees.by_path(params)]
-        return frozenset(roots) - {root for root, held in zip(roots, self.held, strict=True) if not held}
+    @property
+    def touched(self) -> tuple[bool, ...]:
+        """Whether each leaf has a held entry."""
+        return tuple(held or mask is not None for held, mask in zip(self.held, self.masks, strict=True))
+
+    @property
+    def touched_names(self) -> frozenset[str]:
+        """The top-level names under which every leaf has a held entry."""
+        return self._names_where(self.touched)
+
+    @property
+    def held_names(self) -> frozenset[str]:
+        """The top-level names under which everything is held."""
+        return self._names_where(self.held)
+
+    def _names_where(self, flags: tuple[bool, ...]) -> frozenset[str]:
+        return frozenset(self.names) - {
+            name for name, flag in zip(self.names, flags, strict=True) if not flag
+        }
 
 
 def make_space(model: Model, params: Params, fixed: Any) -> Space:
@@ -48,7 +65,10 @@ def make_space(model: Model, params: Params, fixed: Any) -> Space:
         known = isinstance(mask, np.ndarray | np.bool_)
         held.append(bool(known and mask.all()))
         masks.append(None if known and (mask.all() or not mask.any()) else jnp.asarray(mask))
-    return Space(tuple(masks), tuple(held), tuple(constraint or Constraint() for constraint in constraints))
+    names = tuple(path[0] if path else "" for path in trees.by_path(params))
+    return Space(
+        tuple(masks), tuple(held), tuple(constraint or Constraint() for constraint in constraints), names
+    )
 
 
 def _as_mask(value: Any, shape: tuple[int, ...], argument: str) -> Any:

@@ -158,7 +158,10 @@ def _steer(
         distance = jnp.sqrt(
             jnp.abs(new.gradient @ new.ascent) * total / (jnp.abs(expectation.objective) + noise)
         )
-        arrived = (new.ascent == 0).all() | (distance <= settings.tol)
+        # An emptied component can move with no gradient.
+        arrived = (new.ascent == 0).all() | (
+            (distance <= settings.tol) & (expectation.stats.counts > 0).all()
+        )
         course = course._replace(
             slope=new, watch=course.watch._replace(distance=jnp.where(arrived, 0, distance))
         )

@@ -14,6 +14,7 @@ from jaxem.engine.reduction import Block, block_size, map_blocks, sum_blocks
 from jaxem.form import Kernel, Params, Setting, Statistics, cancellation_limit
 from jaxem.latents.discrete import IMPOSSIBLE, Posterior
 from jaxem.tracing import shortcut
+from jaxem.trees import PyTree
 
 T = TypeVar("T")
 
@@ -21,6 +22,7 @@ T = TypeVar("T")
 _FAST_KERNEL_WORK = 1 << 17
 # Each attempt moves the kernel's pivot to the last attempt's mean, which gains a float's digits.
 _ATTEMPTS = 3
+WW = 8
 
 
 class Expectation(NamedTuple):
@@ -58,7 +60,7 @@ def expect(problem: Problem, params: Params) -> Expectation:
     magnitude = abs(totals.evidence) + abs(problem.constant) + abs(log_prior) + totals.cancelled
     # The last term carries an invalid weight into the objective.
     objective = evidence + log_prior + 0 * problem.survey.total
-    noise = 2 * problem.eps * (magnitude + 4 * problem.survey.total)
+    noise = 2 * problem.eps * magnitude
     if problem.form.remainder is not None:
         # The barrier keeps this evaluation's LAPACK calls apart from those of the pass.
         noise, probed = lax.optimization_barrier(lax.stop_gradient((noise, params)))
@@ -97,7 +99,7 @@ def q_gain(
             def gain(after: Array) -> Array:
                 return (posterior.responsibilities * jnp.where(possible, after - before, 0)).sum()
 
-            return _remainder_value_and_grad(problem, gain, trial, block, possible)
+            return _remainder_value_and_grad(problem, gain, trial, block, possible, _all_moderate(before))
 
         total = jax.tree.map(jnp.add, total, _sum_with_exact_kernel(problem, anchor, block_gain))
     return jax.tree.map(lambda leaf: leaf / problem.survey.total, total)
@@ -129,7 +131,7 @@ def squared_scores(
 
         gradient = _value_and_grad(kernel_probe, trial)[1]
         if problem.form.remainder is not None:
-            rest = _remainder_value_and_grad(problem, probe, trial, block, possible)[1]
+            rest = _remainder_value_and_grad(problem, probe, trial, block, possible, _all_moderate(scores))[1]
             gradient = jax.tree.map(jnp.add, gradient, rest)
         return pull_back(gradient) ** 2
 
@@ -142,14 +144,15 @@ def map_posterior(problem: Problem, params: Params, function: Callable[[Block, P
 
     def run(kernel: Kernel, gaps: int) -> T:
         def visit(block: Block) -> T:
-            scores = kernel.block(block.rows.data)[0]
-            posterior = _infer(problem, _with_remainder(problem, params, scores, block), block)
+            posterior, _ = _run_kernel(problem, params, kernel, block)
             base = form.base(block.rows.data)
             if base is not None:
                 scores, evidence = posterior.scores + base[None], posterior.log_evidence + base
                 # A row outside the support has no posterior.
                 probabilities = jnp.where(jnp.isfinite(base)[None], posterior.probabilities, jnp.nan)
-                posterior = Posterior(scores, evidence, probabilities, posterior.weights)
+                posterior = posterior._replace(
+                    scores=scores, log_evidence=evidence, probabilities=probabilities
+                )
             return function(block, posterior)
 
         return map_blocks(visit, problem.with_gaps(gaps).rows, _block_size(problem, kernel))
@@ -194,15 +197,17 @@ def _guarded_pass(problem: Problem, params: Params, setting: Setting) -> _Totals
     def run(kernel: Kernel) -> _Totals:
         nonlocal can_fail
 
-        def sums(block: Block) -> tuple[Array, object]:
-            scores, accumulate = kernel.block(block.rows.data)
-            posterior = _infer(problem, _with_remainder(problem, params, scores, block), block)
+        def sums(block: Block) -> tuple[Array, PyTree]:
+            posterior, accumulate = _run_kernel(problem, params, kernel, block)
             return weighted(posterior.log_evidence, block.weights).sum(), accumulate(posterior)
 
         evidence, raw = sum_blocks(sums, problem.rows, _block_size(problem, kernel))
         stats, accurate = kernel.finish(raw)
         can_fail = accurate is not True
-        cancelled = jnp.where(stats.counts > 0, stats.counts * kernel.cancellation, 0).sum()
+        # A log density has terms of order one even where they sum to nothing. Rescored values may have any unit.
+        cancellation = kernel.cancellation(stats) if callable(kernel.cancellation) else kernel.cancellation
+        sizes = 4 + cancellation if kernel.rescore is None else 0
+        cancelled = jnp.where(stats.counts > 0, stats.counts * sizes, 0).sum()
         return _Totals(evidence, lax.stop_gradient(cancelled), stats, jnp.asarray(accurate))
 
     @jax.jit
@@ -223,12 +228,21 @@ def _guarded_pass(problem: Problem, params: Params, setting: Setting) -> _Totals
 
 
 def _fast_kernel(problem: Problem, params: Params, setting: Setting) -> Kernel | None:
-    work = problem.rows.size * problem.rows.num_columns * problem.model.latent.num_values
-    return problem.form.fast_kernel(params, setting) if work >= _FAST_KERNEL_WORK else None
+    return problem.form.fast_kernel(params, setting) if _is_large(problem) else None
+
+
+def _is_large(problem: Problem) -> bool:
+    return problem.rows.size * problem.rows.num_columns * problem.model.latent.num_values >= _FAST_KERNEL_WORK
+
+
+def _all_moderate(scores: Array) -> Array:
+    """Tell whether all scores are so far from overflow that their derivatives are finite too."""
+    return jnp.abs(lax.stop_gradient(scores)).sum() < 1e15
 
 
 def _trusted(problem: Problem, kernel: Kernel) -> Array:
-    return jnp.all(jnp.asarray(kernel.cancellation) < cancellation_limit(problem.rows.dtype))
+    cancellation = 0.0 if callable(kernel.cancellation) else kernel.cancellation
+    return jnp.all(jnp.asarray(cancellation) < cancellation_limit(problem.rows.dtype))
 
 
 def _offsets(problem: Problem, params: Params) -> Array:
@@ -240,10 +254,20 @@ def _infer(problem: Problem, scores: Array, block: Block) -> Posterior:
     return problem.model.latent.infer(scores, block.rows, block.weights)
 
 
+def _run_kernel(
+    problem: Problem, params: Params, kernel: Kernel, block: Block
+) -> tuple[Posterior, Callable[[Posterior], PyTree]]:
+    scores, accumulate = kernel.block(block.rows.data)
+    posterior = _infer(problem, _with_remainder(problem, params, scores, block), block)
+    if kernel.rescore is not None and posterior.choices is not None:
+        posterior = posterior._replace(log_evidence=kernel.rescore(block.rows.data, posterior.choices))
+    return posterior, accumulate
+
+
 def _width(problem: Problem, kernel: Kernel) -> int:
     if problem.form.remainder is None:
         return kernel.width
-    return kernel.width + 2 * problem.model.latent.num_values * problem.rows.num_columns
+    return kernel.width + WW * problem.model.latent.num_values * problem.rows.num_columns
 
 
 def _block_size(problem: Problem, kernel: Kernel) -> int:
@@ -279,18 +303,34 @@ def _with_remainder(problem: Problem, params: Params, scores: Array, block: Bloc
 
 
 def _remainder_value_and_grad(
-    problem: Problem, reduce: Callable[[Array], Array], params: Params, block: Block, possible: Array
+    problem: Problem,
+    reduce: Callable[[Array], Array],
+    params: Params,
+    block: Block,
+    possible: Array,
+    regular: Array,
 ) -> tuple[Array, Params]:
-    """Differentiate `reduce` of the remainder's scores, which must ignore the pairs that are not `possible`."""
+    """Differentiate `reduce` of the remainder's scores, which must ignore the pairs that are not `possible`.
+
+    In a `regular` block every score is finite, so those pairs need no stand-ins.
+    """
     remainder = problem.form.remainder
     assert remainder is not None
 
-    def total(params: Params) -> Array:
-        table = problem.model.latent.tabulate_where(remainder, params, block.rows.data, possible)
-        return reduce(table.astype(problem.rows.dtype))
+    latent, x = problem.model.latent, block.rows.data
 
-    value, gradient = _value_and_grad(total, params)
-    return value, trees.select(possible.any(), gradient, trees.zeros_like(gradient))
+    def differentiate(tabulate: Callable[[Params], Array]) -> tuple[Array, Params]:
+        return _value_and_grad(lambda params: reduce(tabulate(params).astype(problem.rows.dtype)), params)
+
+    def safely() -> tuple[Array, Params]:
+        value, gradient = differentiate(lambda params: latent.tabulate_where(remainder, params, x, possible))
+        return value, trees.select(possible.any(), gradient, trees.zeros_like(gradient))
+
+    if not _is_large(problem):
+        return safely()
+    return shortcut(
+        regular, lambda: differentiate(lambda params: latent.tabulate_all(remainder, params, x)), safely
+    )
 
 
 def _sum_with_exact_kernel(

@@ -63,7 +63,7 @@ def _solve(product: LinearMap, target: Array, valid: Array) -> Array:
 
     def going(state: _Iteration) -> Array:
         sound = jnp.linalg.norm(state.solution) < eps**-0.75
-        return valid & sound & (jnp.linalg.norm(state.residual) > eps**0.6) & (state.count < _MAX_PRODUCTS)
+        return valid & sound & (jnp.linalg.norm(state.residual) > eps**0.7) & (state.count < _MAX_PRODUCTS)
 
     def improve(state: _Iteration) -> _Iteration:
         direction, image = state.probe, product(state.probe)

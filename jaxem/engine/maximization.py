@@ -1,6 +1,5 @@
 """The M-step: closed form where the model has one, and gradient ascent on Q for the rest."""
 
-import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -106,8 +105,7 @@ def closed_form(problem: Problem, params: Params, stats: Statistics) -> ClosedFo
     an ascent on all parameters.
     """
     space, form = problem.space, problem.form
-    touched = tuple(held or mask is not None for held, mask in zip(space.held, space.masks, strict=True))
-    names = dataclasses.replace(space, held=touched).held_names(params)
+    touched, names = space.touched, space.touched_names
     returned = trees.by_path(form.maximize(params, stats, problem.summary, names))
     trees.spread(returned, params, "maximize")
     heeds_held = not isinstance(form, GeneralForm) or form.heeds_held
@@ -119,7 +117,12 @@ def closed_form(problem: Problem, params: Params, stats: Statistics) -> ClosedFo
             raise ValueError(
                 f"maximize returned shape {jnp.shape(new)} for {trees.name('params', path)}, which has shape {old.shape}."
             )
-        ignored = new is not None and new is not old and is_touched and not (heeds_held and path[0] in names)
+        ignored = (
+            new is not None
+            and new is not old
+            and is_touched
+            and not (heeds_held and path[:1] and path[0] in names)
+        )
         doubtful |= ignored or (is_touched and not held)
         replaced.append(new is not None and not is_touched)
         leaves.append(jnp.asarray(new, old.dtype).reshape(old.shape) if replaced[-1] else old)

@@ -98,7 +98,7 @@ def summarized(problem: Problem) -> Problem:
     Far from zero, a parameter's rounding would swallow the small steps of a slow fit.
     """
     form, rows, survey = problem.form, problem.rows, problem.survey
-    origin = jax.lax.stop_gradient(form.origin(survey))
+    origin = jax.lax.stop_gradient(form.origin(survey, problem.space.touched_names))
     if origin is not None:
         rows = dataclasses.replace(rows, origin=origin)
         survey = dataclasses.replace(

@@ -20,7 +20,13 @@ from jaxem.rows import Rows
 def call_init(model: Model, key: Array, rows: Rows, given: Params, summary: Any) -> Params:
     """Return the model's own start from a sample of rows."""
     assert model.init is not None
-    optional = {"weights": rows.row_weights, "labels": rows.labels, "given": given, "summary": summary}
+    optional = {
+        "weights": rows.row_weights,
+        "labels": rows.labels,
+        "given": given,
+        "summary": summary,
+        "gaps": rows.gaps,
+    }
     start = call_hook(model.init, key, rows.data, **optional)
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, rows.dtype), start, is_leaf=trees.is_numbers)
 
@@ -34,7 +40,7 @@ def make_starts(problem: Problem, given: Params, complete: bool, key: Array, cou
         return _join(given, jax.vmap(problem.outward)(others))
 
     num_values = problem.model.latent.num_values
-    rows = coreset(problem.rows, problem.survey, max(4096, 32 * num_values))
+    rows = coreset(problem.rows, problem.survey, max(4096, 16 * num_values))
 
     def own_start(given: Params, key: Array) -> Params:
         start = call_init(problem.model, key, rows, given, problem.summary)
@@ -52,7 +58,7 @@ def make_starts(problem: Problem, given: Params, complete: bool, key: Array, cou
     first = given if complete else own_start(given, key)
     if count == 1:
         return _stack_one(first)
-    held = {name: first[name] for name in problem.space.held_names(first)} if isinstance(first, dict) else {}
+    held = {name: first[name] for name in problem.space.held_names} if isinstance(first, dict) else {}
     others = lax.map(functools.partial(own_start, held), jax.random.split(key, count - 1))
     return _join(first, jax.vmap(functools.partial(_keep_held, problem, first))(others))
 

@@ -62,12 +62,12 @@ def most_gaps(rows: Rows) -> Array:
 
 
 def coreset(rows: Rows, survey: Survey, size: int) -> Rows:
-    """Return at most `size` weighted rows that stand for the data.
+    """Return at most `size` weighted rows that stand for the data, in the user's coordinates.
 
     Half of the draws follow the squared distance from the mean, so that a small, distant cluster is not missed.
     """
     if rows.size <= size:
-        return whole(rows).rows
+        return whole(dataclasses.replace(rows, origin=None)).rows
     means, variances = (
         as_matrix(jax.tree.map(lambda leaf: leaf[None], tree), rows.dtype)
         for tree in (survey.means, survey.variances)
@@ -83,7 +83,7 @@ def coreset(rows: Rows, survey: Survey, size: int) -> Rows:
     masses = importances * rows.row_weights
     chosen = _draw(lax.stop_gradient(masses), size)
     weights = masses.sum() / (size * importances[chosen])
-    return dataclasses.replace(take(rows, lambda leaf: leaf[chosen]), weights=weights)
+    return dataclasses.replace(take(rows, lambda leaf: leaf[chosen]), weights=weights, origin=None)
 
 
 def _strata(size: int) -> np.ndarray:

@@ -103,7 +103,7 @@ class Gaussian(Family):
         floor = variance_floor(survey.sample, survey.means, survey.variances, num_values)
         return Scales(floor, survey.variances / num_values**2)
 
-    def origin(self, survey: Survey) -> Array:
+    def origin(self, survey: Survey, held: frozenset[str]) -> Array:
         return jnp.where(survey.means**2 > 256 * survey.variances, survey.means, 0) * (survey.variances > 0)
 
     def translate(self, params: Params, shift: Array) -> Params:

@@ -29,13 +29,30 @@ def first_maximum(scores: Array) -> Array:
     return jnp.where(scores == scores.max(0)[None], values, len(scores) - 1).min(0).astype(jnp.int32)
 
 
+def group_sums(groups: Array, values: Array, num_groups: int) -> Array:
+    """Return the sums, (K, F), of the rows of values (B, F) in each group. Group -1 is none."""
+    # On an accelerator a scatter is slow, and adds in an order that changes from run to run.
+    if jax.default_backend() == "cpu" and num_groups > 32:
+        return jax.ops.segment_sum(values, groups, num_groups)
+    return (groups[None] == jnp.arange(num_groups)[:, None]).astype(values.dtype) @ values
+
+
 class Posterior(NamedTuple):
-    """The posterior of a block: log p(x, z), (K, B); log p(x), (B,); p(z | x), (K, B); and the weights, (B,)."""
+    """The posterior of a block.
+
+    Attributes:
+        scores: log p(x, z), (K, B).
+        log_evidence: log p(x), (B,).
+        probabilities: p(z | x), (K, B).
+        weights: the rows' weights, (B,).
+        choices: the z of each row, (B,), if the posterior is hard.
+    """
 
     scores: Array
     log_evidence: Array
     probabilities: Array
     weights: Array
+    choices: Array | None = None
 
     @property
     def responsibilities(self) -> Array:
@@ -49,6 +66,8 @@ class Posterior(NamedTuple):
 
     def sum(self, features: Array) -> Array:
         """Return each value's weighted sums, (K, F), of features (F, B)."""
+        if self.choices is not None:
+            return group_sums(self.choices, features.T * self.weights[:, None], len(self.scores))
         responsibilities = self.responsibilities
         # XLA's CPU library transposes the right operand, so that should be the smaller one.
         # Without the barrier, XLA would fold the last transpose into the product and swap them back.
@@ -79,8 +98,7 @@ class Discrete:
 
         Derivatives ignore the pairs where it is not finite.
         """
-        over_rows = jax.vmap(function, in_axes=(None, 0, None))
-        table = jax.vmap(over_rows, in_axes=(None, None, 0))(params, x, jnp.arange(self.num_values))
+        table = self.tabulate_all(function, params, x)
         finite = [jnp.isfinite(leaf).reshape(*leaf.shape[:2], -1).all(-1) for leaf in jax.tree.leaves(table)]
         if not finite:
             return table
@@ -91,6 +109,11 @@ class Discrete:
             table,
         )
         return differentiated_as(table, twin)
+
+    def tabulate_all(self, function: Callable[..., PyTree], params: PyTree, x: PyTree) -> PyTree:
+        """Tabulate with no care for derivatives."""
+        over_rows = jax.vmap(function, in_axes=(None, 0, None))
+        return jax.vmap(over_rows, in_axes=(None, None, 0))(params, x, jnp.arange(self.num_values))
 
     def tabulate_where(
         self, function: Callable[..., PyTree], params: PyTree, x: PyTree, possible: Array
@@ -119,8 +142,9 @@ class Discrete:
             # A row of no weight is as good as removed, so it may be impossible.
             scores = jnp.where((block.weights[None] > 0) | jnp.isfinite(scores), scores, IMPOSSIBLE)
         top = lax.stop_gradient(scores).max(0)
-        if self.hard:
-            probabilities = (first_maximum(scores)[None] == values).astype(scores.dtype)
+        choices = first_maximum(scores) if self.hard else None
+        if choices is not None:
+            probabilities = (choices[None] == values).astype(scores.dtype)
             evidence = differentiated_as(top, jnp.where(probabilities > 0, scores, 0).sum(0))
         else:
             unnormalized = jnp.exp(scores - top[None])
@@ -128,7 +152,6 @@ class Discrete:
             probabilities = unnormalized * (1 / total)[None]
             evidence = top + jnp.log(total)
         if block.posterior is not None:
-            probabilities = block.posterior.T
-        return Posterior(
-            scores, jnp.where(top < 0.1 * IMPOSSIBLE, -jnp.inf, evidence), probabilities, weights
-        )
+            probabilities, choices = block.posterior.T, None
+        evidence = jnp.where(top < 0.1 * IMPOSSIBLE, -jnp.inf, evidence)
+        return Posterior(scores, evidence, probabilities, weights, choices)

@@ -1,127 +1,141 @@
 """Cutting a sample of rows into groups for a start: greedy k-means++, then a few of Lloyd's steps."""
 
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxem.families.family import Partition
-from jaxem.latents.discrete import first_maximum
+from jaxem.latents.discrete import first_maximum, group_sums
 
 _LLOYD_STEPS = 8
 _FAR = 1e30
 
 
+class _Points(NamedTuple):
+    """Values (M, E) with zero for missing ones, marks for the others (None if all are there), weights and labels."""
+
+    values: Array
+    seen: Array | None
+    weights: Array
+    labels: Array
+
+    def masked(self, table: Array) -> Array:
+        """Zero the missing entries of a table (M, E)."""
+        return table if self.seen is None else self.seen * table
+
+    def distances(self, centres: Array) -> Array:
+        """Return the squared distances, (K, M), over the entries seen."""
+        columns = self.values.T
+        if len(columns) <= 8:
+            offsets = columns[None] - centres[:, :, None]
+            return ((offsets if self.seen is None else self.seen.T[None] * offsets) ** 2).sum(1)
+        norms = (centres**2).sum(1, keepdims=True) if self.seen is None else centres**2 @ self.seen.T
+        return jnp.maximum(norms - 2 * centres @ columns + (columns**2).sum(0)[None], 0)
+
+    def assign(self, centres: Array) -> Array:
+        """Return each point's label, or else its nearest centre."""
+        # Pieces bound the memory of a table of distances.
+        size = len(self.values)
+        count = math.gcd(size, 1 << (size * len(centres) >> 21).bit_length())
+        pieces = jax.tree.map(lambda leaf: leaf.reshape(count, size // count, *leaf.shape[1:]), self)
+        nearest = lax.map(lambda piece: first_maximum(-piece.distances(centres)), pieces).reshape(size)
+        return jnp.where(self.labels >= 0, self.labels, nearest)
+
+    def means(self, groups: Array, fallback: Array) -> tuple[Array, Array]:
+        """Return the groups' means, and whether each has any point. Group -1 is none."""
+        counts = self.masked(jnp.broadcast_to(self.weights[:, None], self.values.shape))
+        table = jnp.concatenate([counts, counts * self.values], 1)
+        counts, sums = jnp.split(group_sums(groups, table, len(fallback)), 2, axis=1)
+        return jnp.where(counts > 0, sums / counts, fallback), (counts > 0).any(1)
+
+
 def cluster(
     key: Array,
-    points: Array,
+    values: Array,
     weights: Array,
     num_groups: int,
     *,
     labels: Array | None = None,
     centres: Array | None = None,
+    complete: bool = False,
     keep_units: bool = False,
     tries: int = 4,
 ) -> Array:
-    """Return a group, (M,), for each of the points, (M, E). NaN is missing.
+    """Return a group, (M,), for each row of `values`, (M, E). NaN is missing, unless they are known to be `complete`.
 
-    Labelled points keep their label. With `centres`, (K, E), each other point joins the nearest. Unless the units
-    are to be kept, the first try divides each column by its deviation and each later one by its deviation within the
-    groups of the try before, so that distant clusters do not hide close ones.
+    Labelled rows keep their label. With `centres`, (K, E), each other row joins the nearest. Unless the units are to
+    be kept, the first try divides each column by its deviation and each later one by its deviation within the groups
+    of the try before, so that distant clusters do not hide close ones.
     """
-    points, weights, centres = lax.stop_gradient((points, weights, centres))
-    labels = jnp.full(len(points), -1) if labels is None else labels
-    seen = ~jnp.isnan(points) & (weights > 0)[:, None]
+    values, weights, centres = lax.stop_gradient((values, weights, centres))
+    labels = jnp.full(len(values), -1, jnp.int32) if labels is None else labels
+    seen = ~jnp.isnan(values) & (weights > 0)[:, None]
     weights = weights / weights.sum()
-    everything = Partition(points, weights, jnp.zeros_like(labels), 1)
-    mean = everything.means(points)
-    variances = everything.means((points - mean) ** 2)[0]
-    variances = jnp.full_like(variances, variances.mean()) if keep_units else variances
-    scale = jnp.where(variances > 0, lax.rsqrt(variances), 0)[None]
-    points = jnp.where(seen, (points - mean) * scale, 0)
+    shares = jnp.where(seen, weights[:, None], 0)
+    shares /= jnp.maximum(shares.sum(0, keepdims=True), 1e-30)
+    # Taken about an observed value, the mean of a constant column is exact.
+    pivot = jnp.nan_to_num(jnp.where(seen, values, jnp.inf).min(0, keepdims=True), posinf=0)
+    mean = pivot + (shares * jnp.where(seen, values - pivot, 0)).sum(0, keepdims=True)
+    values = jnp.where(seen, values - mean, 0)
+    variances = (shares * values**2).sum(0, keepdims=True)
+    variances = variances.mean(keepdims=True) if keep_units else variances
+    scale = jnp.where(variances > 0, lax.rsqrt(variances), 0)
+    points = _Points(values * scale, None if complete else seen.astype(values.dtype), weights, labels)
     if centres is not None:
-        return _assign((centres - mean) * scale, points.T, seen.T, labels)
+        return points.assign((centres - mean) * scale)
 
     # In an order of their own, the points give the same groups however the rows were shuffled or repeated.
-    order = jnp.argsort(points @ np.cos(np.arange(points.shape[1], dtype=points.dtype)))
-    points, seen, weights, labels = points[order], seen[order], weights[order], labels[order]
+    order = jnp.argsort(points.values @ np.cos(np.arange(values.shape[1], dtype=values.dtype)))
+    points = jax.tree.map(lambda leaf: leaf[order], points)
     num_candidates = 2 * (2 + int(math.log(num_groups)))
-    draws = jax.random.uniform(key, (tries, num_groups, num_candidates), jnp.float32).astype(points.dtype)
+    draws = jax.random.uniform(key, (tries, num_groups, num_candidates), jnp.float32).astype(values.dtype)
 
     def attempt(spreads: Array, draws: Array) -> tuple[Array, tuple[Array, Array]]:
-        scaled = points * lax.rsqrt(spreads)[None]
-        groups, centres = _lloyd(_seed(draws, scaled, seen, weights, labels), scaled, seen, weights, labels)
-        within = spreads * (weights @ jnp.where(seen, scaled - centres[groups], 0) ** 2)
+        scaled = points._replace(values=points.values * lax.rsqrt(spreads)[None])
+        groups, centres = _lloyd(scaled, _seed(scaled, draws))
+        within = spreads * (points.weights @ points.masked(scaled.values - centres[groups]) ** 2)
         if keep_units:
             return spreads, (groups, within.sum())
         # A column that the groups split exactly, as they can a binary one, must not decide alone.
         within = jnp.where(within < 1e-12, 0.1, within)
-        shares = Partition(points, weights, groups, num_groups).shares.sum(1)
-        entropy = -(shares * jnp.log(jnp.maximum(shares, 1e-30))).sum()
-        return within, (groups, 0.5 * jnp.log(within).sum() + 0.5 * entropy)
+        sizes = group_sums(groups, points.weights[:, None], num_groups)
+        entropy = -(sizes * jnp.log(jnp.maximum(sizes, 1e-30))).sum()
+        return within, (groups, jnp.log(within).sum() + entropy)
 
-    _, (groups, costs) = lax.scan(attempt, jnp.ones_like(points[0]), draws)
+    _, (groups, costs) = lax.scan(attempt, jnp.ones_like(values[0]), draws)
     # Rounding must not choose between tries that found the same groups.
     best = jnp.argmax(costs <= costs.min() + 1e-4 * (costs.min() if keep_units else 1))
-    return jnp.zeros_like(groups[0]).at[order].set(groups[best], unique_indices=True)
+    return jnp.zeros_like(labels).at[order].set(groups[best], unique_indices=True)
 
 
-def _squared_distances(centres: Array, columns: Array, seen: Array) -> Array:
-    """Return (K, M) from centres (K, E) and points (E, M), over the entries seen."""
-    if len(columns) <= 8:
-        return (jnp.where(seen[None], columns[None] - centres[:, :, None], 0) ** 2).sum(1)
-    expanded = centres**2 @ seen.astype(centres.dtype) - 2 * centres @ columns + (columns**2).sum(0)[None]
-    return jnp.maximum(expanded, 0)
-
-
-def _assign(centres: Array, columns: Array, seen: Array, labels: Array) -> Array:
-    return jnp.where(labels >= 0, labels, first_maximum(-_squared_distances(centres, columns, seen))).astype(
-        jnp.int32
-    )
-
-
-def _group_means(
-    groups: Array, points: Array, seen: Array, weights: Array, fallback: Array
-) -> tuple[Array, Array]:
-    """Return the means, and whether each group has any point. Points of group -1 count for none."""
-    shares = Partition(points, weights, groups, len(fallback)).shares
-    counts = shares @ seen.astype(points.dtype)
-    return jnp.where(counts > 0, shares @ points / counts, fallback), (counts > 0).any(1)
-
-
-def _seed(draws: Array, points: Array, seen: Array, weights: Array, labels: Array) -> Array:
+def _seed(points: _Points, draws: Array) -> Array:
     """Choose centres (Arthur and Vassilvitskii, 2007). A group with labelled points starts at their mean."""
-    means, known = _group_means(
-        labels, points, seen, weights, jnp.zeros((len(draws), points.shape[1]), points.dtype)
-    )
-    order = jnp.argsort(~known)
+    means, known = points.means(points.labels, jnp.zeros((len(draws), points.values.shape[1]), draws.dtype))
 
-    def add(nearest: Array, k: Array) -> tuple[Array, Array]:
+    def add(state: tuple[Array, Array, Array], draws: Array) -> tuple[tuple[Array, Array, Array], None]:
+        nearest, centres, turns = state
+        k = jnp.argmax(turns)
         # Where every point already is a centre, any will do.
-        totals = jnp.cumsum(weights * (nearest + 1e-20))
-        chosen = (totals[None] <= totals[-1] * draws[k][:, None]).sum(1)
-        candidates = jnp.where(known[k], means[k][None], points[chosen])
-        options = jnp.minimum(nearest[None], _squared_distances(candidates, points.T, seen.T))
-        potentials = options @ weights
+        totals = jnp.cumsum(points.weights * (nearest + 1e-20))
+        chosen = (totals[None] <= totals[-1] * draws[:, None]).sum(1)
+        candidates = jnp.where(known[k], means[k][None], points.values[chosen])
+        options = jnp.minimum(nearest[None], points.distances(candidates))
+        potentials = options @ points.weights
         best = jnp.argmax(potentials <= potentials.min() * (1 + 1e-4))
-        return options[best], candidates[best]
+        return (options[best], centres.at[k].set(candidates[best]), turns.at[k].set(-1)), None
 
-    _, centres = lax.scan(add, jnp.full_like(weights, _FAR), order)
-    return jnp.zeros_like(centres).at[order].set(centres, unique_indices=True)
+    return lax.scan(add, (jnp.full_like(points.weights, _FAR), means, known.astype(jnp.int32)), draws)[0][1]
 
 
-def _lloyd(centres: Array, points: Array, seen: Array, weights: Array, labels: Array) -> tuple[Array, Array]:
+def _lloyd(points: _Points, centres: Array) -> tuple[Array, Array]:
     def improve(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
         count, _, old, centres = state
-        groups = _assign(centres, points.T, seen.T, labels)
-        return (
-            count + 1,
-            (groups != old).any(),
-            groups,
-            _group_means(groups, points, seen, weights, centres)[0],
-        )
+        groups = points.assign(centres)
+        changed = ((groups != old) & (points.weights > 0)).any()
+        return count + 1, changed, groups, points.means(groups, centres)[0]
 
-    state = (jnp.zeros((), jnp.int32), jnp.array(True), jnp.full(len(points), -1, jnp.int32), centres)
+    state = (jnp.zeros((), jnp.int32), jnp.array(True), jnp.full_like(points.labels, -1), centres)
     return lax.while_loop(lambda state: state[1] & (state[0] < _LLOYD_STEPS), improve, state)[2:]

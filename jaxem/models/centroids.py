@@ -1,0 +1,213 @@
+"""k-means as hard EM, and soft k-means as a Gaussian mixture with only its means free."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxem.constraints import positive
+from jaxem.families import deviations
+from jaxem.families.ellipsoids import AlignedEllipsoids, Ellipsoids
+from jaxem.families.family import Family
+from jaxem.families.gaussian import Gaussian
+from jaxem.form import Kernel, Params, Setting, Statistics, Summary, ratio_or
+from jaxem.latents.discrete import Discrete, Posterior, group_sums
+from jaxem.model import Model
+from jaxem.models.seeding import cluster
+from jaxem.rows import Survey
+from jaxem.tracing import shortcut
+
+
+def kmeans(num_clusters: int, *, soft: bool = False) -> Model:
+    """Return k-means: `means` (K, D), with log_joint = -‖x - means[z]‖². A fit's objective is minus the inertia.
+
+    With `soft`, p(z | x) is proportional to exp(-‖x - means[z]‖² / temperature), and the likelihood is that of the
+    mixture of normals with those posteriors. `temperature` is a fixed parameter; unless `init` gives it, it is twice
+    the variance within the starting clusters.
+    """
+    return _kmeans(Discrete(num_clusters, hard=not soft))
+
+
+@functools.cache
+def _kmeans(latent: Discrete) -> Model:
+    form = _Hard() if latent.hard else _Soft("spherical")
+
+    def start(
+        key: Array, data: Array, weights: Array, labels: Array | None, given: Params, gaps: int | None
+    ) -> Params:
+        options = {"labels": labels, "centres": given.get("means"), "complete": gaps == 0}
+        tries = 4 if latent.num_values <= 32 else 1
+        groups = cluster(key, data, weights, latent.num_values, keep_units=True, tries=tries, **options)
+        seen = jnp.where(jnp.isnan(data), 0, weights[:, None])
+        pivot = jnp.nan_to_num(data[jnp.argmax(weights)])[None]
+        centred = jnp.nan_to_num(data - pivot)
+        counts, sums = (group_sums(groups, values, latent.num_values) for values in (seen, seen * centred))
+        means = ratio_or(sums, counts, ratio_or(sums.sum(0), counts.sum(0), 0)[None])
+        if latent.hard:
+            return {"means": means + pivot}
+        variance = (seen * (centred - means[groups]) ** 2).sum() / seen.sum()
+        return {"means": means + pivot, "temperature": jnp.where(variance > 0, 2 * variance, 1)}
+
+    def log_joint(params: Params, x: Array, z: Array) -> Array:
+        return form.log_density(params, x, z) - (0 if latent.hard else math.log(latent.num_values))
+
+    temperature = {} if latent.hard else {"temperature": positive}
+    return Model(
+        log_joint,
+        latent,
+        constraints=temperature,
+        fixed=tuple(temperature),
+        init=start,
+        form=form,
+        prepare=form.prepare,
+    )
+
+
+@dataclass(frozen=True)
+class _Soft(Gaussian):
+    """The Gaussian kernels, with equal weights and a variance of half the temperature."""
+
+    def normals(self, params: Params) -> Ellipsoids:
+        return AlignedEllipsoids(jnp.asarray(params["means"]), jnp.asarray(params["temperature"]) / 2)
+
+    def log_density(self, params: Params, x: Array, z: Array) -> Array:
+        own = {"means": jnp.asarray(params["means"])[z][None], "temperature": params["temperature"]}
+        return self.normals(own).whiten(jnp.reshape(x, (1, -1)), gaps=1).log_densities[0, 0]
+
+    def kernel(self, params: Params, setting: Setting) -> Kernel:
+        return super().kernel(params, _equal_weights(setting))
+
+    def fast_kernel(self, params: Params, setting: Setting) -> Kernel | None:
+        return super().fast_kernel(params, _equal_weights(setting))
+
+    def summarize(self, survey: Survey, num_values: int) -> Summary:
+        return None
+
+    def penalty(self, params: Params, summary: Summary) -> None:
+        return None
+
+    def collapsed(self, params: Params, summary: Summary) -> bool:
+        return False
+
+    def maximize(self, params: Params, stats: Statistics, summary: Summary, held: frozenset[str]) -> Params:
+        return super().maximize(params, stats, summary, held | {"covariances"})
+
+
+def _equal_weights(setting: Setting) -> Setting:
+    return setting._replace(offsets=setting.offsets - math.log(len(setting.offsets)))
+
+
+class _Centroids(NamedTuple):
+    """The weight observed in each cluster and column, and the mean there, both (K, D)."""
+
+    observed: Array
+    means: Array
+
+
+@dataclass(frozen=True)
+class _Hard(Family):
+    """Distances over the observed entries. Once a row's cluster is chosen, all arithmetic is about its centre."""
+
+    @property
+    def remainder(self) -> None:
+        return None
+
+    def log_density(self, params: Params, x: Array, z: Array) -> Array:
+        return -(_residuals(x, jnp.asarray(params["means"])[z]) ** 2).sum()
+
+    def summarize(self, survey: Survey, num_values: int) -> Array:
+        """Return the rows that an empty cluster may move to."""
+        return jnp.where(jnp.isnan(survey.sample), survey.means[None], survey.sample)
+
+    def kernel(self, params: Params, setting: Setting) -> Kernel:
+        means = params["means"]
+        if setting.gaps or not deviations.worthwhile(means):
+            return _kernel(
+                means, setting, lambda x: -(_residuals(x.T[None], means[:, :, None]) ** 2).sum(1), means.size
+            )
+        ones = jnp.ones_like(means)
+        return _kernel(
+            means, setting, lambda x: -deviations.squared_distances(x, means, ones), 4 * sum(means.shape)
+        )
+
+    def fast_kernel(self, params: Params, setting: Setting) -> Kernel:
+        centre = lax.stop_gradient(params["means"].mean(0, keepdims=True))
+        means = params["means"] - centre
+        norms = (means**2).sum(1)
+
+        def scores(x: Array) -> Array:
+            x = x - centre
+            if setting.gaps:
+                seen, x = (~jnp.isnan(x)).astype(x.dtype), jnp.nan_to_num(x)
+                return 2 * means @ x.T - means**2 @ seen.T - (x**2).sum(1)[None]
+            natural = jnp.concatenate([2 * means, -norms[:, None], -jnp.ones_like(norms)[:, None]], 1)
+            return natural @ jnp.concatenate([x, jnp.ones_like(x[:, :1]), (x**2).sum(1, keepdims=True)], 1).T
+
+        # Only the choice rests on the expanded distances, so their error must be small beside the centres' gaps.
+        gaps = norms[:, None] + norms[None] - 2 * means @ means.T + jnp.diag(jnp.full_like(norms, jnp.inf))
+        cancellation = lax.stop_gradient(norms / jnp.maximum(gaps.min(1), 0))
+        return _kernel(params["means"], setting, scores, sum(means.shape))._replace(cancellation=cancellation)
+
+    def q(self, params: Params, stats: Statistics) -> Array:
+        return -(stats.values.observed * (stats.values.means - params["means"]) ** 2).sum()
+
+    def maximize(self, params: Params, stats: Statistics, summary: Array, held: frozenset[str]) -> Params:
+        means = jnp.where(stats.values.observed > 0, stats.values.means, params["means"])
+        empty = stats.counts == 0
+        return {"means": shortcut(~empty.any(), lambda: means, lambda: _relocated(means, empty, summary))}
+
+    def fill(self, params: Params, x: Array, probabilities: Array, gaps: int) -> Array:
+        return probabilities.T @ params["means"]
+
+
+def _residuals(x: Array, centres: Array) -> Array:
+    missing = jnp.isnan(x)
+    return jnp.where(missing, 0, jnp.where(missing, 0, x) - centres)
+
+
+def _kernel(means: Array, setting: Setting, scores: Callable[[Array], Array], width: int) -> Kernel:
+    def block(x: Array) -> tuple[Array, Callable[[Posterior], tuple[Array, Array]]]:
+        def accumulate(posterior: Posterior) -> tuple[Array, Array]:
+            seen = (~jnp.isnan(x)).astype(x.dtype)
+            marks = (
+                jnp.concatenate([jnp.ones_like(x[:, :1]), seen], 1)
+                if setting.gaps
+                else jnp.ones_like(x[:, :1])
+            )
+            if posterior.choices is None:
+                residuals = _residuals(x.T[None], means[:, :, None])
+                return posterior.sum(marks.T), (posterior.responsibilities[:, None] * residuals).sum(2)
+            sums = posterior.sum(jnp.concatenate([marks, _residuals(x, means[posterior.choices])], 1).T)
+            return sums[:, : marks.shape[1]], sums[:, marks.shape[1] :]
+
+        return scores(x), accumulate
+
+    def finish(sums: tuple[Array, Array]) -> tuple[Statistics, bool]:
+        marks, residuals = sums
+        observed = marks[:, 1:] if setting.gaps else jnp.broadcast_to(marks, means.shape)
+        return Statistics(marks[:, 0], _Centroids(observed, means + ratio_or(residuals, observed, 0))), True
+
+    return Kernel(
+        block, finish, width, rescore=lambda x, choices: -(_residuals(x, means[choices]) ** 2).sum(1)
+    )
+
+
+def _relocated(means: Array, empty: Array, rows: Array) -> Array:
+    """Move each empty cluster in turn to the row that is farthest from every centre, which lowers the inertia."""
+
+    def distances(centre: Array) -> Array:
+        return lax.stop_gradient(((rows - centre[None]) ** 2).sum(1))
+
+    def visit(nearest: Array, k: Array) -> tuple[Array, Array]:
+        farthest = jnp.argmax(nearest)
+        centre = jnp.where(empty[k] & (nearest[farthest] > 0), rows[farthest], means[k])
+        return jnp.minimum(nearest, distances(centre)), centre
+
+    # The occupied clusters come first, so that the empty ones see them all.
+    order = jnp.argsort(empty)
+    centres = lax.scan(visit, jnp.full_like(rows[:, 0], jnp.inf), order)[1]
+    return centres[jnp.argsort(order)]
