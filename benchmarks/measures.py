@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks.racing import median_seconds, race, take_turns
 from benchmarks.report import Finding, duration, megabytes
 from benchmarks.scores import agree, score
-from benchmarks.tasks import Task
+from benchmarks.tasks import Params, Task
 from benchmarks.workers import Contender, Failure, Sample, Worker
 
 # How far below jaxem's log-likelihood per row scikit-learn may stop.
@@ -42,9 +42,7 @@ def whole_kmeans(task: Task, repeats: int) -> Finding:
 
 def whole_gaussian(task: Task, repeats: int) -> Finding:
     """scikit-learn's time to reach the likelihood of jaxem's default fit, over the time of that fit."""
-    with Worker(ours("default")) as worker:
-        worker.prepare(task)
-        goal = score(task, worker.call().params) - LIKELIHOOD_SLACK
+    goal = score(task, _once("default", task)) - LIKELIHOOD_SLACK
     contenders = [ours("default"), Contender("scikit-learn", "scikit.gaussian_until_goal")]
     _, samples = _timed(replace(task, goal=goal), contenders, repeats)
     own = min(score(task, sample.params) for sample in samples[0])
@@ -87,18 +85,26 @@ def gradient_overhead(task: Task, repeats: int) -> Finding:
 
 def backpropagation(task: Task, repeats: int) -> Finding:
     """The time to backpropagate through a plain loop to the same maximum, over that of jaxem's gradient."""
+    task = replace(task, steps=int(_once("unaccelerated", task)["steps"]))
     plain = Contender("plain JAX", "plain.gradient", compiles=True)
     firsts, samples = _timed(task, [ours("gradient"), plain], repeats)
     own, peer = (first.params for first in firsts)
     error = np.linalg.norm(own["gradient"] - peer["gradient"]) / np.linalg.norm(peer["gradient"])
     if not (error < 0.02 and agree(score(task, own), score(task, peer))):
         raise Failure(f"the plain loop ends elsewhere: the gradients differ by {error:.1e} of their length")
-    notes = [
-        f"The loop takes {task.steps} steps, and the gradients differ by {error:.1e} of their length.",
-        f"Peak memory beyond the data, compilation included: jaxem {megabytes(firsts[0].memory)}, "
-        f"plain JAX {megabytes(firsts[1].memory)}.",
+    notes = [f"Plain EM converges in {task.steps} steps. The gradients' relative difference is {error:.1e}."]
+    notes += [
+        f"Beyond the data, {name} needs {megabytes(taken[0].memory)} warm, and {megabytes(first.memory)} "
+        f"in the first call, which compiles and takes {duration(first.seconds)}."
+        for name, first, taken in zip(["jaxem", plain.name], firsts, samples, strict=True)
     ]
     return _speedup(samples, plain.name, notes)
+
+
+def _once(function: str, task: Task) -> Params:
+    with Worker(ours(function)) as worker:
+        worker.prepare(task)
+        return worker.call().params
 
 
 def _timed(

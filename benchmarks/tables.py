@@ -49,7 +49,7 @@ _KMEANS = [
 ]
 _LARGE = Task("full", 10_000_000, 16, 64, steps=2)
 _SMALL = Task("full", 500, 2, 3)
-_LAYER = Task("full", 100_000, 8, 8, steps=30, separation=7)
+_LAYER = Task("full", 100_000, 8, 8, separation=7)
 _QUICK_START = Goal(aim=2, unit=" s", lower=True)
 _LITTLE_MEMORY = Goal(300, unit=" MB", lower=True)
 

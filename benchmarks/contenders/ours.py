@@ -34,6 +34,11 @@ def from_start(task: Task) -> Run:
     return _eager(task, task.data(), task.start())
 
 
+def unaccelerated(task: Task) -> Run:
+    """Textbook steps from the common start, until they converge."""
+    return _eager(task, task.data(), task.start(), accelerate=False)
+
+
 def default(task: Task) -> Run:
     """A default fit of a NumPy array, with a new seed at each call."""
     model, data, seeds = model_of(task), task.data(), itertools.count()
