@@ -5,6 +5,8 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 T = TypeVar("T")
@@ -60,3 +62,22 @@ def without_derivatives(function: Callable[[], T], needed: bool = True) -> T:
         return function()
     converted, closed_over = jax.closure_convert(function)
     return lax.stop_gradient(converted(*lax.stop_gradient(closed_over)))
+
+
+@jax.custom_jvp
+def written_out(array: Array) -> Array:
+    """Return the array, making XLA compute it once and store it rather than fuse it into each use.
+
+    On a CPU an optimization barrier is removed before fusion. A loop that XLA cannot see to be empty is not.
+    """
+    never = lax.optimization_barrier(np.False_)
+    # Only a vector leaves XLA no choice of layout.
+    state = lax.while_loop(
+        lambda state: state[0], lambda state: (~state[0], jnp.zeros_like(state[1])), (never, array.ravel())
+    )
+    return state[1].reshape(array.shape)
+
+
+@written_out.defjvp
+def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    return written_out(primals[0]), tangents[0]

@@ -43,10 +43,17 @@ class Hill(NamedTuple):
 
 
 class Climb(NamedTuple):
-    """Where an ascent ended, the gradient where it began, and whether it could not move and never will."""
+    """The outcome of an ascent.
+
+    Attributes:
+        first_gradient: the gradient where it began.
+        headroom: twice the gain that the curvature along that gradient left room for, if it was measured.
+        stuck: whether it could not move and never will.
+    """
 
     position: Array
     first_gradient: Array
+    headroom: Array | float
     stuck: Array
 
 
@@ -56,6 +63,7 @@ class _Search(NamedTuple):
     step: Array
     memory: Memory
     first_gradient: Array
+    headroom: Array
     goal: Array
     doubts: Array
     evaluations: Array
@@ -82,6 +90,7 @@ def climb(hill: Hill, precision: float) -> Climb:
         before, after = old.gradient @ search.step, new.gradient @ search.step
         shorter = search.step * jnp.clip(jnp.nan_to_num(before / (before - after)), 0.1, 0.5)
         step = jnp.where(accepted, onward, shorter)
+        measured = (old.position == start).all() & jnp.isfinite(value) & (after < before) & (search.evaluations < 8)
 
         left = jnp.maximum(here.gradient @ step, jnp.where(accepted, here.gradient @ here.ascent, 0))
         goal = jnp.where(first, precision**2 * left, search.goal)
@@ -98,6 +107,7 @@ def climb(hill: Hill, precision: float) -> Climb:
             step=step,
             memory=memory,
             first_gradient=jnp.where(first, gradient, search.first_gradient),
+            headroom=jnp.where(measured, jnp.minimum(search.headroom, before**2 / (before - after)), search.headroom),
             goal=goal,
             doubts=doubts,
             evaluations=search.evaluations + 1,
@@ -106,18 +116,19 @@ def climb(hill: Hill, precision: float) -> Climb:
 
     zeros, zero, count = jnp.zeros_like(start), jnp.zeros((), start.dtype), jnp.zeros((), jnp.int32)
     search = _Search(
-        Slope(start, zeros, zeros),
-        zero,
-        zeros,
-        quasi_newton.empty(start),
-        zeros,
-        zero,
-        count,
-        count,
-        count > 0,
+        here=Slope(start, zeros, zeros),
+        value=zero,
+        step=zeros,
+        memory=quasi_newton.empty(start),
+        first_gradient=zeros,
+        headroom=zero + jnp.inf,
+        goal=zero,
+        doubts=count,
+        evaluations=count,
+        done=jnp.array(False),,
     )
     search = lax.while_loop(lambda search: ~search.done, try_step, search)
-    return Climb(search.here.position, search.first_gradient, (search.here.position == start).all())
+    return Climb(search.here.position, search.first_gradient, search.headroom, (search.here.position == start).all())
 
 
 class OptimizerState(NamedTuple):
@@ -174,4 +185,4 @@ def follow(
     trust = jnp.where(moved, jnp.minimum(state.trust * jnp.where(still_rising, 2, 1), 1), state.trust / 4)
     stuck = trust < _LEAST_TRUST
     state = OptimizerState(trees.select(moved, best.inner, inner), jnp.maximum(trust, _LEAST_TRUST))
-    return Climb(best.position, first.gradient, stuck), state
+    return Climb(best.position, first.gradient, jnp.inf, stuck), state

@@ -71,7 +71,7 @@ def _at_the_maximum(
     start = jax.tree.map(lambda leaf: leaf[best.index], search.starts)
     valid = (best.status == Status.CONVERGED) & (best.distance < _NEAR)
     params = at_maximum(problem, best.point.params, problem.inward(start), valid)
-    objective = differentiated_as(result.objective, expect(problem, params).objective)
+    objective = differentiated_as(result.objective, expect(problem, params, settled=True).objective)
     last = jnp.arange(len(result.history)) == best.steps
     source = objective + sum(leaf.sum() for leaf in jax.tree.leaves(start)).astype(objective.dtype)
     history = jnp.where(last, objective, linear.without_derivative(result.history, source))

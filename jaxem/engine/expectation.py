@@ -22,7 +22,6 @@ T = TypeVar("T")
 _FAST_KERNEL_WORK = 1 << 17
 # Each attempt moves the kernel's pivot to the last attempt's mean, which gains a float's digits.
 _ATTEMPTS = 3
-WW = 8
 
 
 class Expectation(NamedTuple):
@@ -47,10 +46,13 @@ class _Totals(NamedTuple):
     accurate: Array
 
 
-def expect(problem: Problem, params: Params) -> Expectation:
-    """Run the E-step: one pass, and another only where the first was not accurate."""
+def expect(problem: Problem, params: Params, *, settled: bool = False) -> Expectation:
+    """Run the E-step: one pass, and another only where the first was not accurate.
+
+    That cannot happen where the parameters have `settled`, and knowing so makes a far smaller program.
+    """
     offsets = _offsets(problem, params)
-    totals = for_gaps(problem, lambda gaps: _guarded_pass(problem, params, Setting(offsets, gaps)))
+    totals = for_gaps(problem, lambda gaps: _guarded_pass(problem, params, Setting(offsets, gaps), settled))
     evidence, counts = totals.evidence + problem.constant, totals.stats.counts
     # The penalty comes off to first order, which is exact to rounding if it is nearly the same for all values.
     spread = jnp.where(counts > 0, offsets - counts @ offsets / problem.survey.total, 0)
@@ -191,7 +193,7 @@ def for_gaps(problem: Problem, function: Callable[[int], T]) -> T:
     return shortcut(~problem.survey.incomplete, lambda: function(0), lambda: function(rows.num_columns))
 
 
-def _guarded_pass(problem: Problem, params: Params, setting: Setting) -> _Totals:
+def _guarded_pass(problem: Problem, params: Params, setting: Setting, settled: bool) -> _Totals:
     can_fail = False
 
     def run(kernel: Kernel) -> _Totals:
@@ -214,9 +216,11 @@ def _guarded_pass(problem: Problem, params: Params, setting: Setting) -> _Totals
     def exact(previous: Statistics | None) -> _Totals:
         return run(problem.form.kernel(params, setting._replace(previous=previous)))
 
-    blank = trees.zeros_like(jax.eval_shape(exact, None))
-    attempts = _ATTEMPTS if can_fail else 1
     fast = _fast_kernel(problem, params, setting)
+    if settled and fast is not None:
+        return shortcut(_trusted(problem, fast), lambda: run(fast), lambda: exact(None))
+    blank = trees.zeros_like(jax.eval_shape(exact, None))
+    attempts = _ATTEMPTS if can_fail and not settled else 1
     if fast is None and attempts == 1:
         return exact(None)
     first = blank if fast is None else shortcut(_trusted(problem, fast), lambda: run(fast), lambda: blank)
@@ -267,7 +271,7 @@ def _run_kernel(
 def _width(problem: Problem, kernel: Kernel) -> int:
     if problem.form.remainder is None:
         return kernel.width
-    return kernel.width + WW * problem.model.latent.num_values * problem.rows.num_columns
+    return kernel.width + problem.model.latent.num_values * problem.rows.num_columns
 
 
 def _block_size(problem: Problem, kernel: Kernel) -> int:
@@ -328,9 +332,14 @@ def _remainder_value_and_grad(
 
     if not _is_large(problem):
         return safely()
-    return shortcut(
-        regular, lambda: differentiate(lambda params: latent.tabulate_all(remainder, params, x)), safely
-    )
+
+    def quickly() -> tuple[Array, Params]:
+        value = reduce(latent.tabulate_all(remainder, params, x).astype(problem.rows.dtype))
+        return value, differentiate(
+            lambda params: latent.tabulate_all(remainder, params, x, for_gradient=True)
+        )[1]
+
+    return shortcut(regular, quickly, safely)
 
 
 def _sum_with_exact_kernel(

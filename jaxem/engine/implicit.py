@@ -52,7 +52,7 @@ def at_maximum(problem: Problem, found: Params, start: Params, valid: Array) -> 
 
     def defect(unknowns: Array) -> Array:
         params, free = params_at(unknowns), split(unknowns)[1]
-        stats = expect(problem, params).stats
+        stats = expect(problem, params, settled=True).stats
         if free is not None:
             free = chart.pull_back(free, q_gain(problem, params, stats, None)[1])
         return join(closed_form(problem, params, stats).params, free) - jnp.where(is_closed, unknowns, 0)
@@ -84,5 +84,9 @@ def at_maximum(problem: Problem, found: Params, start: Params, valid: Array) -> 
 def _ascended_leaves(problem: Problem, params: Params) -> tuple[bool, ...]:
     """Tell which leaves have no closed form; that depends on no value."""
     found = []
-    jax.eval_shape(lambda: found.append(closed_form(problem, params, expect(problem, params).stats).ascended))
+    jax.eval_shape(
+        lambda: found.append(
+            closed_form(problem, params, expect(problem, params, settled=True).stats).ascended
+        )
+    )
     return found[0]

@@ -93,7 +93,7 @@ def maximize(
         optimizer_state=optimizer_state,
         gradient=None if any(replaced) else climb.first_gradient,
         correction=0.0 if problem.optimizer is None else correction,
-        slack=slope.gradient @ slope.ascent,
+        slack=jnp.minimum(slope.gradient @ slope.ascent, climb.headroom),
         stuck=climb.stuck,
     )
 

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxem import lanes
 from jaxem.rows import Rows
 from jaxem.tracing import differentiated_as
 from jaxem.trees import PyTree, along_rows
@@ -110,10 +111,17 @@ class Discrete:
         )
         return differentiated_as(table, twin)
 
-    def tabulate_all(self, function: Callable[..., PyTree], params: PyTree, x: PyTree) -> PyTree:
-        """Tabulate with no care for derivatives."""
+    def tabulate_all(
+        self, function: Callable[..., PyTree], params: PyTree, x: PyTree, *, for_gradient: bool = False
+    ) -> PyTree:
+        """Tabulate with no care for pairs that are not finite."""
+        values = jnp.arange(self.num_values)
+        if jax.default_backend() == "cpu" and len(jax.tree.leaves(x)[0]) >= 128:
+            return jax.vmap(lambda z: lanes.over_rows(function, params, x, z, for_gradient=for_gradient))(
+                values
+            )
         over_rows = jax.vmap(function, in_axes=(None, 0, None))
-        return jax.vmap(over_rows, in_axes=(None, None, 0))(params, x, jnp.arange(self.num_values))
+        return jax.vmap(over_rows, in_axes=(None, None, 0))(params, x, values)
 
     def tabulate_where(
         self, function: Callable[..., PyTree], params: PyTree, x: PyTree, possible: Array
