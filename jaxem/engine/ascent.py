@@ -90,7 +90,9 @@ def climb(hill: Hill, precision: float) -> Climb:
         before, after = old.gradient @ search.step, new.gradient @ search.step
         shorter = search.step * jnp.clip(jnp.nan_to_num(before / (before - after)), 0.1, 0.5)
         step = jnp.where(accepted, onward, shorter)
-        measured = (old.position == start).all() & jnp.isfinite(value) & (after < before) & (search.evaluations < 8)
+        measured = (
+            (old.position == start).all() & jnp.isfinite(value) & (after < before) & (search.evaluations < 8)
+        )
 
         left = jnp.maximum(here.gradient @ step, jnp.where(accepted, here.gradient @ here.ascent, 0))
         goal = jnp.where(first, precision**2 * left, search.goal)
@@ -107,7 +109,9 @@ def climb(hill: Hill, precision: float) -> Climb:
             step=step,
             memory=memory,
             first_gradient=jnp.where(first, gradient, search.first_gradient),
-            headroom=jnp.where(measured, jnp.minimum(search.headroom, before**2 / (before - after)), search.headroom),
+            headroom=jnp.where(
+                measured, jnp.minimum(search.headroom, before**2 / (before - after)), search.headroom
+            ),
             goal=goal,
             doubts=doubts,
             evaluations=search.evaluations + 1,
@@ -125,10 +129,12 @@ def climb(hill: Hill, precision: float) -> Climb:
         goal=zero,
         doubts=count,
         evaluations=count,
-        done=jnp.array(False),,
+        done=jnp.array(False),
     )
     search = lax.while_loop(lambda search: ~search.done, try_step, search)
-    return Climb(search.here.position, search.first_gradient, search.headroom, (search.here.position == start).all())
+    return Climb(
+        search.here.position, search.first_gradient, search.headroom, (search.here.position == start).all()
+    )
 
 
 class OptimizerState(NamedTuple):
