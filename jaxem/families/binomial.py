@@ -19,7 +19,7 @@ from jaxem.trees import PyTree
 
 @dataclass(frozen=True)
 class Binomial(Independent):
-    """Independent counts of successes in `num_trials`, one number or one for each column, with `probs` (K, D).
+    """Counts of successes in `num_trials`, one number or one for each column, with `probs` (K, D).
 
     The conjugate prior adds `prior_strength` trials, half of them successes.
     """
@@ -30,7 +30,7 @@ class Binomial(Independent):
         trials = np.asarray(self.num_trials)
         if trials.dtype.kind not in "iu" or trials.ndim > 1 or (trials < 1).any():
             raise ValueError(
-                f"num_trials must be a positive integer, or one for each column, but it is {self.num_trials!r}."
+                f"num_trials must be a positive integer, or one a column, but it is {self.num_trials!r}."
             )
         object.__setattr__(self, "num_trials", tuple(trials.tolist()) if trials.ndim else int(trials))
 
@@ -117,7 +117,8 @@ class Binomial(Independent):
     def _two_products(
         self, params: Params, setting: Setting, common: Callable[[Array], Array] | None = None
     ) -> Kernel:
-        # Failures are a feature of their own: as n - x in the product, two terms for log 0 would have to cancel.
+        # Failures are a feature of their own: as n - x in the product, two terms for log 0 would have to
+        # cancel.
         probs = params["probs"]
         trials = self._trials(probs.dtype).T
         natural = safe_log(jnp.stack([probs, 1 - probs], axis=1))

@@ -18,8 +18,8 @@ from jaxem.form import Kernel, Params, Setting, Statistics, ratio_or, safe_log
 class Categorical(Independent):
     """Independent symbols from 0 to `num_categories` - 1, with `probs` (K, D, C).
 
-    The conjugate prior adds `prior_strength` rows, spread evenly over the symbols. A mean of symbols is none, so
-    `impute` gives the most probable one.
+    The conjugate prior adds `prior_strength` rows, spread evenly over the symbols. A mean of symbols is none,
+    so `impute` gives the most probable one.
     """
 
     num_categories: int

@@ -9,18 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxem.constraints import Constraint
+from jaxem.constraints import Constraint, positive
 from jaxem.engine.intake import check_value
 from jaxem.engine.pieces import m_step
 from jaxem.families.family import PRIOR_STRENGTH, Family, Partition, prior_strength
 from jaxem.form import Params
-from jaxem.latents.discrete import Discrete
+from jaxem.latents.discrete import IMPOSSIBLE, Discrete
 from jaxem.model import Model, call_hook
 from jaxem.rows import Survey
 from jaxem.trees import PyTree
 
 # A missing entry is replaced by the first of these that has a finite density, so that no derivative is NaN.
 _STAND_INS = (0.5, 1.0, 0.0, -1.0, 1e3, 1e9)
+_FACTORS = 10.0 ** np.array(sorted(range(-9, 10), key=abs))
 _START_STEPS = 3
 _PRIOR_ROWS = 64
 
@@ -37,12 +38,12 @@ def from_log_density(
 
     Args:
         log_density: from one component's parameters and one row x, (D,), to one term for each column. Missing
-            entries are then left out for it. It may instead return a scalar; it must then marginalise the NaN of a
-            partly missing row itself. A dict of arrays reaches it unchanged.
-        template: any parameters of one component under which the data is possible. The family's have the same names
-            and a leading axis K. A start fits them to each cluster of the rows.
+            entries are then left out for it. It may instead return a scalar; it must then marginalise the NaN
+            of a partly missing row itself. A dict of arrays reaches it unchanged.
+        template: any valid parameters of one component. The family's have the same names and a leading
+            axis K. A start rescales them to the data, and fits them to each cluster of the rows.
         constraints: members of `jaxem.constraints`, by name.
-        sample: `(params, key)` to one row, for `jaxem.sample`. If it names `given`, it is passed the covariates.
+        sample: `(params, key)` to one row, for `jaxem.sample`. If it names `given`, it gets covariates.
         mean: `(params)` to the mean of a row with independent columns, for `jaxem.impute`.
     """
     if not callable(log_density):
@@ -66,7 +67,7 @@ def from_log_density(
 
 @dataclass(frozen=True)
 class Custom(Family):
-    """What `from_log_density` returns. Its prior adds `prior_strength` pseudo-rows, spread over a sample of the data."""
+    """What `from_log_density` returns. Its prior's pseudo-rows are spread over a sample of the data."""
 
     density: Callable[[Params, Any], Array]
     template: tuple[tuple[str, tuple[int, ...], tuple[float, ...]], ...]
@@ -125,7 +126,7 @@ class Custom(Family):
         def improve(params: Params, _: None) -> tuple[Params, None]:
             return m_step(model, params, partition.data, posterior, weights=partition.weights), None
 
-        return lax.scan(improve, params, length=_START_STEPS)[0]
+        return lax.scan(improve, self._rescaled(params, partition, held), length=_START_STEPS)[0]
 
     def summarize(self, survey: Survey, num_values: int) -> PyTree:
         return jax.tree.map(lambda leaf: leaf[:: len(leaf) // _PRIOR_ROWS], survey.sample)
@@ -135,6 +136,26 @@ class Custom(Family):
             return 0.0
         scores = Discrete(len(params[self.template[0][0]])).tabulate(self.log_density, params, summary)
         return prior_strength(params) * scores.mean(1).sum()
+
+    def _rescaled(self, params: Params, partition: Partition, held: tuple[str, ...]) -> Params:
+        """Bring the template to the data's units: multiply each parameter by its best power of ten."""
+        data, weights = lax.stop_gradient((partition.data, partition.weights / partition.weights.sum()))
+        names = [n for n in params if n not in held and self.constraints.get(n, positive) == positive]
+
+        def scaled(factors: Array) -> Params:
+            return params | {name: factors[i] * params[name] for i, name in enumerate(names)}
+
+        def fitness(factors: Array) -> Array:
+            scores = jax.vmap(self.log_density, (None, 0, 0))(scaled(factors), data, partition.groups)
+            return weights @ jnp.where(scores > IMPOSSIBLE, scores, IMPOSSIBLE)
+
+        def search(factors: Array, chosen: Array) -> tuple[Array, None]:
+            options = jnp.where(chosen[None], _FACTORS.astype(weights.dtype)[:, None], factors[None])
+            return options[jnp.argmax(jax.vmap(fitness)(options))], None
+
+        # All together first, since one alone may leave the data impossible; then one at a time, twice.
+        turns = np.concatenate([np.ones((1, len(names)), bool), *[np.eye(len(names), dtype=bool)] * 2])
+        return scaled(lax.scan(search, jnp.ones(len(names), weights.dtype), jnp.asarray(turns))[0])
 
     def _component(self, params: Params, z: Array | slice) -> Params:
         return {name: jnp.asarray(params[name])[z] for name, _, _ in self.template}

@@ -26,8 +26,8 @@ class Durations(NamedTuple):
 class Exponential(Independent):
     """Independent waiting times, with `rates` (K, D).
 
-    A component could collapse onto zeros, so a fit adds a tiny floor to every mean, at a penalty of the floor times
-    the rate. The conjugate prior adds `prior_strength` rows at the column's mean.
+    A component could collapse onto zeros, so a fit adds a tiny floor to every mean, at a penalty of the floor
+    times the rate. The conjugate prior adds `prior_strength` rows at the column's mean.
     """
 
     @property

@@ -51,6 +51,11 @@ class Partition(NamedTuple):
         extra = pull * total / self.num_groups + (counts == 0)
         return pivot + (sums + extra * overall) / (counts + extra)
 
+    def mean_squares(self, values: Array, pull: float = 0.0) -> Array:
+        """Return the `means` of the squares, with derivatives that NaN does not spoil."""
+        missing = jnp.isnan(values)
+        return self.means(jnp.where(missing, jnp.nan, jnp.where(missing, 0, values) ** 2), pull)
+
 
 class Offence(NamedTuple):
     """An entry outside a family's support: the array that it is in, where, and what it should have been."""
@@ -66,11 +71,11 @@ class Offence(NamedTuple):
 class Family(Form):
     """The base of all families. Subclass it as a frozen dataclass, so that models compare by value.
 
-    `log_density` and `start` are enough: such a family takes the general path and a gradient M-step. For speed,
-    implement the hooks of `Form` as well, and let `remainder` return None.
+    `log_density` and `start` are enough: such a family takes the general path and a gradient M-step. For
+    speed, implement the hooks of `Form` as well, and let `remainder` return None.
 
-    Parameters are a flat dict, with components on axis 0 of each array that they do not share. A family is passed
-    the whole model's dict, and returns only its own entries.
+    Parameters are a flat dict, with components on axis 0 of each array that they do not share. A family is
+    passed the whole model's dict, and returns only its own entries.
     """
 
     @property
@@ -107,13 +112,11 @@ class Family(Form):
         found = self.offence(data)
         if found is None:
             return None
-        return (
-            f"{trees.name('data', found.path)} has {found.value:.7g} in row {found.row}, column {found.column}, "
-            f"but {found.requirement}."
-        )
+        place = f"in row {found.row}, column {found.column}"
+        return f"{trees.name('data', found.path)} has {found.value:.7g} {place}, but {found.requirement}."
 
     def embed(self, data: PyTree, weights: Array) -> Array:
-        """Return points (M, E) whose clusters suggest components. NaN is missing."""
+        """Return points (M, E) whose clusters suggest components. Only missing data may give NaN."""
         return as_matrix(data, jax.tree.leaves(data)[0].dtype)
 
     def centres(self, given: Params) -> Array | None:
@@ -121,7 +124,7 @@ class Family(Form):
         return None
 
     def anchored(self, data: PyTree, weights: Array, given: Params) -> tuple[Array, Array | None]:
-        """Return the points to cluster, and their `centres`. A product keeps only the columns that have some."""
+        """Return the points to cluster and their `centres`. A product keeps the columns that have some."""
         return self.embed(data, weights), self.centres(given)
 
 

@@ -21,7 +21,7 @@ _NEWTON_STEPS = 5
 
 
 class Spread(NamedTuple):
-    """The weight of some positive values, their mean, and by how much its logarithm exceeds the mean of theirs."""
+    """The weight of some positive values, their mean, and the gap log(mean x) - mean(log x)."""
 
     observed: Array
     means: Array
@@ -39,8 +39,9 @@ class Gaps(NamedTuple):
 class Gamma(Independent):
     """Independent positive values, with `shapes` and `rates`, both (K, D). The mean is their ratio.
 
-    A component could collapse onto one value, so a fit pays a tiny penalty in proportion to each shape: a floor on
-    the variance of log x. The conjugate prior adds `prior_strength` rows that are spread like the column.
+    A component could collapse onto one value, so a fit pays a tiny penalty in proportion to each shape: a
+    floor on the variance of log x. The conjugate prior adds `prior_strength` rows that are spread like the
+    column.
     """
 
     @property
@@ -74,7 +75,7 @@ class Gamma(Independent):
         return jnp.maximum(draws, jnp.finfo(draws.dtype).tiny)
 
     def embed(self, data: Array, weights: Array) -> Array:
-        return jnp.where(data > 0, log_or_zero(data), jnp.nan)
+        return jnp.where(jnp.isnan(data), jnp.nan, log_or_zero(data))
 
     def centres(self, given: Params) -> Array | None:
         return jnp.log(self.expected(given)) if "shapes" in given and "rates" in given else None
@@ -90,7 +91,8 @@ class Gamma(Independent):
 
     def summarize(self, survey: Survey, num_values: int) -> Gaps:
         means = jnp.where(survey.means > 0, survey.means, 1)[None]
-        logs, zeros = jnp.where(survey.sample > 0, log_or_zero(survey.sample / means), jnp.nan), 0 * means[0]
+        entries, seen = (array.T for array in self.entries(survey.sample))
+        logs, zeros = jnp.where(seen, jnp.log(entries / means), jnp.nan), jnp.zeros_like(means[0])
         floor = 0.5 * variance_floor(logs, zeros, zeros, num_values)
         gaps = 0.5 * jnp.log1p(survey.variances[None] / means / means) + floor[None]
         return Gaps(floor, Spread(jnp.ones_like(means), means, gaps))
@@ -114,9 +116,8 @@ class Gamma(Independent):
 
         def finish(sums: tuple[Array, ...]) -> tuple[Statistics, Array]:
             counts, observed = sums[:2]
-            means, shifts, gaps = (
-                ratio_or(s, observed, f) for s, f in zip(sums[2:], (pivot, 0, 0), strict=True)
-            )
+            means = ratio_or(sums[2], observed, pivot)
+            shifts, gaps = (ratio_or(total, observed, 0) for total in sums[3:])
             means = jnp.where(jnp.abs(shifts) < 0.5 * pivot, pivot + shifts, means)
             moved = deviance(jnp.ones_like(means), means / pivot, -shifts / pivot)
             far = moved > 30 * (gaps - moved) + 16 * jnp.finfo(means.dtype).eps ** 2
@@ -221,7 +222,7 @@ def _best_shapes(gaps: Array) -> Array:
 
 
 def _shapes_at(scaled_means: Array, gaps: Array) -> Array:
-    """Return the best shapes for held rates, given the means times those rates: the inverse of the digamma."""
+    """Return the best shapes for held rates, given the means times those rates, by inverting ψ."""
     target = jnp.log(scaled_means) - gaps
     guess = jnp.where(target > -2.22, jnp.exp(target) + 0.5, -1 / (jnp.minimum(target, -2.22) + 0.5772))
     return _newton(lambda shapes: _expected_gaps(shapes) - gaps - jnp.log(shapes / scaled_means), guess)

@@ -1,4 +1,4 @@
-"""What families share whose columns are independent given z: gaps, the support, and the kernel of two products."""
+"""What families with independent columns share: gaps, the support, and the kernel of two products."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ COUNTS = "a count must be a whole number that is not negative"
 
 
 class Tally(NamedTuple):
-    """Each component's weighted sums of T features of every column, (K, T, D), and the weight observed, (K, D)."""
+    """Weighted sums of T features of every column, (K, T, D), and the weight observed, (K, D)."""
 
     sums: Array
     observed: Array
@@ -26,8 +26,8 @@ class Tally(NamedTuple):
 class Independent(Family):
     """A family whose log density is a sum over the observed columns of `constants(x) + scores(x, ...)`.
 
-    Every parameter has a constraint and the leading axes (K, D). The hooks for single entries get x as (D, B), with
-    `stand_in` for whatever is missing or outside the support.
+    Every parameter has a constraint and the leading axes (K, D). The hooks for single entries get x as (D,
+    B), with `stand_in` for whatever is missing or outside the support.
     """
 
     @property
@@ -100,7 +100,8 @@ class Independent(Family):
         """Return the kernel whose entries score `Σₜ naturalₜ featuresₜ(x) + normalizers + common(x)`.
 
         `natural` is (K, T, D) and `normalizers` (K, D); `features` gives (T, D, B) and `common` (D, B). The
-        statistics are a `Tally`, whose weight observed leaves out missing entries only if there are `normalizers`.
+        statistics are a `Tally`, whose weight observed leaves out missing entries only if there are
+        `normalizers`.
         """
         num_components, num_features, size = natural.shape
         marked = normalizers is not None and setting.gaps > 0
@@ -126,7 +127,7 @@ class Independent(Family):
         return Kernel(block, finish, num_components + matrix.shape[1])
 
     def rescored(self, kernel: Kernel, params: Params, setting: Setting) -> Kernel:
-        """Return a kernel with the same statistics that takes its scores entry by entry, so that none cancels."""
+        """Return a kernel with the same statistics, whose scores go entry by entry and do not cancel."""
 
         def block(x: Array) -> tuple[Array, Callable[[Posterior], Array]]:
             return self.row_scores(params, x) + setting.offsets[:, None], kernel.block(x)[1]
@@ -140,6 +141,6 @@ def is_count(x: Array) -> Array:
 
 
 def off_zero(values: Array) -> Array:
-    """Keep rates or probabilities that are not zero from vanishing: they could never return, nor be differentiated."""
+    """Keep positive values from vanishing: they could never return, and their derivatives would overflow."""
     least = smallest_count(values.dtype)
     return jnp.where((values > 0) & (values < least), least, values)

@@ -31,7 +31,7 @@ class Residuals(NamedTuple):
 
 
 class Noise(NamedTuple):
-    """From the data: the floor on the variances, and the variances of x, (P,), and y in the prior's pseudo-rows."""
+    """Variances from the data: the floor, and those of x, (P,), and y in the prior's pseudo-rows."""
 
     floor: Array
     covariates: Array
@@ -42,8 +42,8 @@ class Noise(NamedTuple):
 class LinearRegression(Regression):
     """Normal outcomes about lines, with `coefficients` (K, P), `intercepts` (K,) and `variances` (K,).
 
-    A fit adds to every variance a floor just above the rounding of y. The conjugate prior adds `prior_strength`
-    pseudo-rows in which y does not depend on x, with the columns' variances divided by K².
+    A fit adds to every variance a floor just above the rounding of y. The conjugate prior adds
+    `prior_strength` pseudo-rows in which y does not depend on x, with the columns' variances divided by K².
     """
 
     @property
@@ -70,7 +70,7 @@ class LinearRegression(Regression):
         lines = fit_groups(partition, given, pull=1e-6)
         residuals = partition.data["y"][None] - predictors(lines, partition.data["x"])
         own = jnp.take_along_axis(residuals, partition.groups[None], axis=0).T
-        return {**lines, "variances": partition.means(own**2, pull=0.1)[:, 0] + summary.floor}
+        return {**lines, "variances": partition.mean_squares(own, pull=0.1)[:, 0] + summary.floor}
 
     def summarize(self, survey: Survey, num_values: int) -> Noise:
         square, limits = survey.variances["y"] + survey.means["y"] ** 2, jnp.finfo(survey.total.dtype)
@@ -104,7 +104,13 @@ class LinearRegression(Regression):
                 counts, Residuals(sums[0], moments, params["coefficients"], params["intercepts"])
             ), accurate
 
-        return Kernel(block, finish, 3 * zeros.size)
+        def cancellation(stats: Statistics) -> Array:
+            means, spreads = stats.values.moments
+            sizes = jnp.sqrt(means**2 + jnp.abs(linalg.diagonal(spreads)))[:, :-1]
+            terms = jnp.abs(params["intercepts"]) + (jnp.abs(params["coefficients"]) * sizes).sum(1)
+            return lax.stop_gradient(terms * lax.rsqrt(params["variances"]))
+
+        return Kernel(block, finish, 3 * zeros.size, cancellation)
 
     def penalty(self, params: Params, summary: Noise) -> Array:
         return 0.5 * summary.floor / params["variances"]
@@ -150,7 +156,7 @@ def _mean_residuals(lines: Params, old: Residuals) -> Array:
 
 
 def _mean_squared_errors(lines: Params, old: Residuals) -> Array:
-    """Return those of other lines, (K,). After a long step they are mostly rounding, so they err on the high side."""
+    """Return those of other lines, (K,). What a long step loses to rounding is added, to err high."""
     change, spreads = old.coefficients - lines["coefficients"], old.moments.spreads
     vector = jnp.concatenate([change, jnp.ones_like(change[:, :1])], axis=1)
     rounding = 16 * jnp.finfo(change.dtype).eps * (change**2 * linalg.diagonal(spreads)[:, :-1]).sum(1)

@@ -17,9 +17,9 @@ from jaxem.rows import Survey
 class LogisticRegression(Regression):
     """Outcomes of 0 or 1 whose log odds are linear, with `coefficients` (K, P) and `intercepts` (K,).
 
-    The M-step is gradient ascent. The conjugate prior adds `prior_strength` pseudo-rows of even odds, spread over a
-    sample of the covariates. Separable data has no maximum, so every row pays for a millionth of such a pseudo-row
-    (less in float64), and a component that only this holds back is reported as collapsed.
+    The M-step is gradient ascent. The conjugate prior adds `prior_strength` pseudo-rows of even odds, spread
+    over a sample of the covariates. Separable data has no maximum, so every row pays for a millionth of such
+    a pseudo-row (less in float64), and a component that only this holds back is reported as collapsed.
     """
 
     @property
@@ -56,7 +56,7 @@ class LogisticRegression(Regression):
     def summarize(self, survey: Survey, num_values: int) -> Array:
         return survey.sample["x"]
 
-    def origin(self, survey: Survey, held: frozenset[str] = frozenset()) -> Pairs:
+    def origin(self, survey: Survey, held: frozenset[str]) -> Pairs:
         return {**super().origin(survey, held), "y": jnp.zeros_like(survey.means["y"])}
 
     def penalty(self, params: Params, summary: Array) -> Array:

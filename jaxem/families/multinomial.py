@@ -26,8 +26,8 @@ Scorer = Callable[[Array, Array, Array, Array], Array]
 class Multinomial(Family):
     """Rows of counts over D categories, given each row's own total, with `probs` (K, D).
 
-    A row with missing counts has no known total. It is multinomial over the categories observed, given their total.
-    The conjugate prior adds `prior_strength` counts, spread evenly over the categories.
+    A row with missing counts has no known total. It is multinomial over the categories observed, given their
+    total. The conjugate prior adds `prior_strength` counts, spread evenly over the categories.
 
     Attributes:
         num_trials: the total of a simulated row, unless `sample` is `given` one for each. Fits ignore it.
@@ -81,7 +81,8 @@ class Multinomial(Family):
         return (probabilities * _exposures(params["probs"], *_entries(x))).T @ params["probs"]
 
     def embed(self, data: Array, weights: Array) -> Array:
-        return jnp.sqrt(jnp.abs(data / jnp.nansum(data, 1, keepdims=True)))
+        counts = jnp.abs(data) + 1e-3
+        return jnp.sqrt(counts / jnp.nansum(counts, 1, keepdims=True))
 
     def centres(self, given: Params) -> Array | None:
         return jnp.sqrt(given["probs"]) if "probs" in given else None

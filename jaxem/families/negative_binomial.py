@@ -19,11 +19,11 @@ from jaxem.rows import Survey
 
 @dataclass(frozen=True)
 class NegativeBinomial(Independent):
-    """Independent overdispersed counts, with `means` μ and `dispersions` α, both (K, D). The variance is μ + α μ².
+    """Independent counts of variance μ + α μ², with `means` μ and `dispersions` α, both (K, D).
 
-    A dispersion of zero is the Poisson limit, which underdispersed data tends to. The means have a closed form, and
-    the dispersions are raised by gradient ascent. The prior is `Poisson`'s pseudo-count, and √α / (1 + α) to the
-    power of `prior_strength`.
+    A dispersion of zero is the Poisson limit, which underdispersed data tends to. The means have a closed
+    form, and the dispersions are raised by gradient ascent. The prior is `Poisson`'s pseudo-count, and √α /
+    (1 + α) to the power of `prior_strength`.
     """
 
     @property
@@ -63,7 +63,7 @@ class NegativeBinomial(Independent):
 
     def start(self, partition: Partition, given: Params, summary: PseudoCounts) -> dict[str, Array]:
         means = summary.start(partition)
-        variances = partition.means((partition.data - means[partition.groups]) ** 2)
+        variances = partition.mean_squares(partition.data - means[partition.groups])
         # Near zero the likelihood is flat in the logarithm of a dispersion, so none starts there.
         return {
             "means": means,

@@ -17,7 +17,7 @@ from jaxem.rows import Survey
 
 
 class PseudoCounts(NamedTuple):
-    """The prior's share of a row, (D,), and the count in that row: the column's mean. It adds at most one event."""
+    """The prior's share of a row, (D,), which holds at most one event, and the column's mean count."""
 
     shares: Array
     counts: Array
@@ -114,8 +114,8 @@ class Poisson(Independent):
 def draw_poisson(key: Array, rates: Array) -> Array:
     """Draw counts, as floats."""
     small_key, large_key = jax.random.split(key)
-    # JAX's sampler works in float32, where its acceptance test fails at large rates. There a normal corrected for
-    # skewness (Cornish and Fisher) is within 1e-5 of the distribution function.
+    # JAX's sampler works in float32, where its acceptance test fails at large rates. There a normal corrected
+    # for skewness (Cornish and Fisher) is within 1e-5 of the distribution function.
     normal = jax.random.normal(large_key, rates.shape, rates.dtype)
     large = jnp.round(rates + jnp.sqrt(rates) * normal + (normal**2 - 1) / 6)
     return jnp.where(

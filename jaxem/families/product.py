@@ -17,7 +17,6 @@ from jaxem.constraints import Constraint
 from jaxem.families.family import PRIOR_STRENGTH, Family, Offence, Partition, as_table
 from jaxem.form import Kernel, Params, Setting, Statistics, Summary
 from jaxem.latents.discrete import LogJoint, Posterior
-from jaxem.model import call_hook
 from jaxem.rows import Survey
 from jaxem.trees import PyTree
 
@@ -152,10 +151,8 @@ class Product(Family):
     def summarize(self, survey: Survey, num_values: int) -> Summary:
         return tuple(part.family.summarize(part.survey(survey), num_values) for part in self.parts)
 
-    def origin(self, survey: Survey, held: frozenset[str] = frozenset()) -> PyTree:
-        origins = [
-            call_hook(part.family.origin, part.survey(survey), held=part.names(held)) for part in self.parts
-        ]
+    def origin(self, survey: Survey, held: frozenset[str]) -> PyTree:
+        origins = [part.family.origin(part.survey(survey), part.names(held)) for part in self.parts]
         if all(origin is None for origin in origins):
             return None
         return self._joined(
@@ -182,7 +179,8 @@ class Product(Family):
             [
                 kernel or part.family.kernel(part.params(params), own)
                 for kernel, (part, own) in zip(fast, settings, strict=True)
-            ]
+            ],
+            fast=True,
         )
 
     def penalty(self, params: Params, summary: Summary) -> Array | None:
@@ -237,7 +235,7 @@ class Product(Family):
             for i, part in enumerate(self.parts)
         ]
 
-    def _combined(self, kernels: list[Kernel]) -> Kernel:
+    def _combined(self, kernels: list[Kernel], fast: bool = False) -> Kernel:
         def block(x: PyTree) -> tuple[Array, Callable[[Posterior], PyTree]]:
             blocks = [kernel.block(part.data(x)) for part, kernel in zip(self.parts, kernels, strict=True)]
             return _sum(scores for scores, _ in blocks), lambda posterior: [
@@ -250,9 +248,13 @@ class Product(Family):
             )
             return Statistics(stats[0].counts, stats), functools.reduce(operator.and_, accurate)
 
-        return Kernel(
-            block, finish, sum(kernel.width for kernel in kernels), _sum(k.cancellation for k in kernels)
-        )
+        def cancellation(stats: Statistics) -> Array:
+            sizes = zip((kernel.cancellation for kernel in kernels), stats.values, strict=True)
+            return _sum(size(own) if callable(size) else size for size, own in sizes)
+
+        # A fast kernel is judged before it runs, by what is known then.
+        known = _sum(0.0 if callable(kernel.cancellation) else kernel.cancellation for kernel in kernels)
+        return Kernel(block, finish, sum(kernel.width for kernel in kernels), known if fast else cancellation)
 
 
 def _as_part(name: Any, entry: Any) -> Part:

@@ -20,7 +20,7 @@ Pairs = dict[str, Array]
 
 @dataclass(frozen=True)
 class Regression(Family):
-    """A family for y given x, through `intercepts` (K,) + `coefficients` (K, P) · x. Only y may be missing."""
+    """A family for y given x, through `intercepts` (K,) + `coefficients` (K, P) · x. Only y may be NaN."""
 
     def draw(self, params: Params, key: Array, z: Array, predictor: Array) -> Array:
         """Draw one outcome from component z."""
@@ -57,13 +57,13 @@ class Regression(Family):
 
         def squashed(values: Array) -> Array:
             centred = values - whole.means(values)
-            variances = whole.means(centred**2)
+            variances = whole.mean_squares(centred)
             return jnp.tanh(centred * jnp.where(variances > 0, lax.rsqrt(variances), 0))
 
         residuals = squashed((data["y"][None] - predictors(fit_groups(whole, {}), data["x"])).T)
         return jnp.concatenate([residuals, residuals * squashed(data["x"])], axis=1)
 
-    def origin(self, survey: Survey, held: frozenset[str] = frozenset()) -> Pairs:
+    def origin(self, survey: Survey, held: frozenset[str]) -> Pairs:
         origin = jax.tree.map(
             lambda means, variances: jnp.where(means**2 > 16 * variances, means, 0),
             survey.means,
@@ -93,8 +93,8 @@ def as_block(x: Pairs) -> Pairs:
 def least_squares(moments: Moments, intercept: bool = True) -> Array:
     """Return the coefficients, (K, P), of the last of P + 1 variables on the others.
 
-    A slight damping leaves alone the directions that collinear covariates do not determine. It does not bias a
-    fit, whose last variable is the residual of the step before.
+    A slight damping leaves alone the directions that collinear covariates do not determine. It does not bias
+    a fit, whose last variable is the residual of the step before.
     """
     means, spreads, crossed = moments.means[:, :-1], moments.spreads[:, :-1, :-1], moments.spreads[:, :-1, -1]
     limits = jnp.finfo(means.dtype)

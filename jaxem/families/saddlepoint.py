@@ -1,7 +1,7 @@
 """The pieces of Loader's (2000) saddle-point form of count and gamma densities, in which nothing cancels.
 
-A Poisson log probability is `saturated(x) - deviance(x, mean)`. At a count of a million both terms are below ten,
-where those of the usual formula are near 1e7 and leave float32 no digit.
+A Poisson log probability is `saturated(x) - deviance(x, mean)`. At a count of a million both terms are below
+ten, where those of the usual formula are near 1e7 and leave float32 no digit.
 """
 
 import math

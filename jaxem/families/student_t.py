@@ -15,7 +15,6 @@ from jaxem.families.gaussian import Gaussian, Scales
 from jaxem.families.saddlepoint import deviance, stirling_error
 from jaxem.form import Kernel, Params, Setting, Statistics, ratio_or, smallest_count
 from jaxem.latents.discrete import Posterior
-from jaxem.model import call_hook
 from jaxem.rows import Survey
 from jaxem.tracing import shortcut
 
@@ -30,7 +29,7 @@ class Tails(NamedTuple):
 
     Attributes:
         weights, moments: of the rows, each weighted by its expected precision as well.
-        dof, slope, curvature: the total log density as a parabola in u, where 1 + u is `dof` over its new value.
+        dof, slope, curvature: the total log density as a parabola in u = `dof` / new dof - 1.
     """
 
     weights: Array
@@ -44,9 +43,10 @@ class Tails(NamedTuple):
 class StudentT(Family):
     """Heavy-tailed components, with `means` (K, D), scale matrices `scales` (K, D, D) and `dof` (K,).
 
-    Means and scales take the EM step of a scale mixture of normals, with `Gaussian`'s floor and prior. That step
-    would move large degrees of freedom very slowly, so they take a damped Newton step in 1 / dof on the t density
-    itself, from sums of the same pass. They stay between 0.01 and a million, where nearly normal data ends.
+    Means and scales take the EM step of a scale mixture of normals, with `Gaussian`'s floor and prior. That
+    step would move large degrees of freedom very slowly, so they take a damped Newton step in 1 / dof on the
+    t density itself, from sums of the same pass. They stay between 0.01 and a million, where nearly normal
+    data ends.
     """
 
     @property
@@ -90,11 +90,11 @@ class StudentT(Family):
         # The variance of heavy tails says nothing of their scale.
         weights = jnp.ones_like(survey.sample[:, 0])
         sample = Partition(_fenced(survey.sample, weights), weights, jnp.zeros(len(weights), jnp.int32), 1)
-        variances = sample.means((sample.data - sample.means(sample.data)) ** 2)[0]
+        variances = sample.mean_squares(sample.data - sample.means(sample.data))[0]
         return _NORMAL.summarize(survey, num_values)._replace(prior=variances / num_values**2)
 
-    def origin(self, survey: Survey, held: frozenset[str] = frozenset()) -> Array:
-        return call_hook(_NORMAL.origin, survey, held=held)
+    def origin(self, survey: Survey, held: frozenset[str]) -> Array:
+        return _NORMAL.origin(survey, held)
 
     def translate(self, params: Params, shift: Array) -> Params:
         return _NORMAL.translate(params, shift)
@@ -123,8 +123,8 @@ class StudentT(Family):
             counts, sums, tails = raw
             moments, accurate = normals.moments(sums, pivot)
             slope, squares, bend = (ratio_or(total, counts, 0) for total in tails)
-            # Both estimates of the curvature add up, which halves the step, as the scales move at the same time.
-            # The slope's part keeps u within a half.
+            # Both estimates of the curvature add up, which halves the step, as the scales move at the same
+            # time. The slope's part keeps u within a half.
             squared = (squares + jnp.abs(bend)) ** 2 + 4 * slope**2
             curvature = jnp.sqrt(squared + smallest_count(counts.dtype) ** 1.5)
             return Statistics(
@@ -194,7 +194,7 @@ def _log_densities(white: Whitened, dof: Array) -> Array:
 
 
 def _slopes(white: Whitened, dof: Array) -> Array:
-    """Return the derivatives of the log densities in -log dof. Those of the formula would cancel at large dof."""
+    """Return the derivatives of the log densities in -log dof, in a form that holds at large dof."""
     ratios = white.distances / dof
     peak = jax.jvp(lambda dof: _log_normalizer(dof, white.observed), (dof,), (dof,))[1]
     decay = dof * deviance(1 + ratios, jnp.ones_like(dof), ratios) - white.observed * ratios
@@ -202,7 +202,7 @@ def _slopes(white: Whitened, dof: Array) -> Array:
 
 
 def _fenced(data: Array, weights: Array) -> Array:
-    """Clip each column well outside its central nine tenths, so that no outlier gets a component to itself."""
+    """Clip each column well outside its central nine tenths, so that no outlier starts a component."""
     order = jnp.argsort(lax.stop_gradient(data), axis=0)
     values = jnp.take_along_axis(data, order, axis=0)
     masses = jnp.where(jnp.isnan(values), 0, lax.stop_gradient(weights)[order]).cumsum(0)

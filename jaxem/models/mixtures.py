@@ -13,7 +13,7 @@ from jaxem.families.family import PRIOR_STRENGTH, Family, Partition, prior_stren
 from jaxem.families.gaussian import Gaussian
 from jaxem.form import Form, Kernel, Params, Setting, Statistics, Summary, safe_log
 from jaxem.latents.discrete import Discrete, LogJoint
-from jaxem.model import Model, call_hook
+from jaxem.model import Model
 from jaxem.models.seeding import cluster
 from jaxem.rows import Survey
 from jaxem.trees import PyTree
@@ -29,8 +29,8 @@ def mixture(
     """Return a mixture: its parameters are `weights` (K,) and the family's.
 
     Args:
-        prior: whether to use the conjugate prior, which keeps components from emptying and collapsing. It is worth
-            `params["prior_strength"]` rows to each: a fixed parameter, 1 unless `init` says otherwise.
+        prior: whether to use the conjugate prior, which keeps components from emptying and collapsing. It is
+            worth `params["prior_strength"]` rows to each: a fixed parameter, 1 unless `init` says otherwise.
         log_prior: any other log prior density of the parameters.
     """
     if not isinstance(family, Family):
@@ -81,11 +81,20 @@ class Mixture(Form):
         return jnp.log(params["weights"][z]) + self.family.log_density(params, x, z)
 
     def start(
-        self, key: Array, data: PyTree, weights: Array, labels: Array | None, given: Params, summary: Summary
+        self,
+        key: Array,
+        data: PyTree,
+        weights: Array,
+        labels: Array | None,
+        given: Params,
+        summary: Summary,
+        gaps: int | None,
     ) -> Params:
         """Start from a k-means clustering of the rows, or from the nearest of the given components."""
         points, centres = self.family.anchored(data, weights, given)
-        groups = cluster(key, points, weights, self.num_components, labels=labels, centres=centres)
+        groups = cluster(
+            key, points, weights, self.num_components, labels=labels, centres=centres, complete=gaps == 0
+        )
         partition = Partition(data, weights, groups, self.num_components)
         # No component starts with a weight of zero, which it could never leave.
         counts = partition.shares.sum(1) + 0.01 * weights.sum() / self.num_components
@@ -128,8 +137,8 @@ class Mixture(Form):
     def summarize(self, survey: Survey, num_values: int) -> Summary:
         return self.family.summarize(survey, num_values)
 
-    def origin(self, survey: Survey, held: frozenset[str] = frozenset()) -> PyTree:
-        return call_hook(self.family.origin, survey, held=held)
+    def origin(self, survey: Survey, held: frozenset[str]) -> PyTree:
+        return self.family.origin(survey, held)
 
     def translate(self, params: Params, shift: PyTree) -> Params:
         return self.family.translate(params, shift)
@@ -149,5 +158,5 @@ class Mixture(Form):
 
 @functools.cache
 def _shared(form: Mixture) -> Mixture:
-    """Return one object for all equal forms: a model compares its hooks, which are bound methods, by identity."""
+    """Return one object for all equal forms: a model compares its hooks, bound methods, by identity."""
     return form

@@ -49,6 +49,13 @@ class Case:
         """Return the components that `data` came from."""
         return self._draws[1][:size]
 
+    def fit(self, data, weights=None, **arguments):
+        """Fit two components. Rows of no weight pad the data to one size, so all calls share a program."""
+        size = len(jax.tree.leaves(data)[0])
+        weights = np.pad(np.ones(size) if weights is None else weights, (0, MOST_ROWS - size))
+        data = jax.tree.map(lambda leaf: np.float32(leaf)[np.arange(MOST_ROWS) % size], data)
+        return jaxem.fit(self.model(), data, weights=weights, progress=False, **arguments)
+
     def log_joints(self, params, data):
         """Return SciPy's log p(x, z), (N, K), in float64."""
         params, data = jax.tree.map(lambda leaf: np.asarray(leaf, float), (params, data))

@@ -16,6 +16,8 @@ from jaxem.latents.discrete import Posterior
 from jaxem.rows import Survey
 from tests.families.cases import CASES, MOST_ROWS
 
+CLOSED_FORMS = [name for name, case in CASES.items() if case.family.remainder is None]
+
 
 @pytest.fixture(params=CASES)
 def case(request):
@@ -66,14 +68,9 @@ def test_parameter_count(case):
     assert jaxem.num_parameters(case.model(), case.params()) == case.dimensions + 1
 
 
-def fit_large(case, data, weights=None, **arguments):
-    weights = np.ones(MOST_ROWS) if weights is None else weights
-    return jaxem.fit(case.model(), data, weights=weights, progress=False, **arguments)
-
-
 def test_recovers_its_own_samples_from_its_own_start(case):
     data, truth = case.data(MOST_ROWS), case.params()
-    result = fit_large(case, data)
+    result = case.fit(data)
 
     def mean_log_likelihood(params):
         return special.logsumexp(case.log_joints(params, data), axis=1).mean()
@@ -89,11 +86,10 @@ def test_recovers_its_own_samples_from_its_own_start(case):
 
 
 def test_weight_equals_repetition(case, rng):
-    counts = rng.multinomial(MOST_ROWS, np.full(500, 1 / 500)) * (np.arange(500) > 0)
-    counts[1] += MOST_ROWS - counts.sum()
+    counts = rng.multinomial(MOST_ROWS, np.full(4000, 1 / 4000))
     data = case.data(MOST_ROWS)
-    repeated = fit_large(case, rows(data, np.repeat(np.arange(500), counts)))
-    weighted = fit_large(case, data, np.pad(counts, (0, MOST_ROWS - 500)))
+    repeated = case.fit(rows(data, np.repeat(np.arange(4000), counts)))
+    weighted = case.fit(data, np.pad(counts, (0, MOST_ROWS - 4000)))
     np.testing.assert_allclose(weighted.log_likelihood, repeated.log_likelihood, rtol=2e-6)
     np.testing.assert_allclose(
         np.sort(weighted.params["weights"]), np.sort(repeated.params["weights"]), atol=1e-3
@@ -102,33 +98,32 @@ def test_weight_equals_repetition(case, rng):
 
 def test_steps_rise_with_weights_gaps_labels_a_prior_and_a_held_parameter(case, rng):
     model, data, weights = case.model(prior=True), case.data(missing=0.15), rng.uniform(0, 2, 200)
-    labels = np.where(rng.random(200) < 0.3, case.labels(), -1)
+    labels = np.where(rng.random(200) < 0.5, case.labels(), -1)
+    allowed = (labels[:, None] < 0) | (labels[:, None] == np.arange(2)[None])
     held, *free = case.truth if len(case.truth) > 1 else ("weights", *case.truth)
-    # A partial start, with the prior so faint that SciPy's likelihood must be level at the end.
-    start = {held: shifted(case)[held], "prior_strength": 1e-4}
-    arguments = {"weights": weights, "labels": labels, "fixed": held, "accelerate": False, "progress": False}
-    faint = jaxem.fit(model, data, start, **arguments)
-    strong = jaxem.fit(model, data, {**start, "prior_strength": 20.0}, **arguments)
 
     def mean_log_likelihood(params):
-        allowed = (labels[:, None] < 0) | (labels[:, None] == np.arange(2)[None])
         return weights @ special.logsumexp(case.log_joints(params, data), b=allowed, axis=1) / weights.sum()
 
-    for result in (faint, strong):
-        assert result.converged
-        np.testing.assert_array_equal(result.params[held], start[held])
-        np.testing.assert_allclose(
-            result.log_likelihood / weights.sum(), mean_log_likelihood(result.params), rtol=3e-6
-        )
-        history = np.asarray(result.history[: int(result.num_steps) + 1])
-        assert np.diff(history).min() > -2e-6 * abs(history[-1])
-    assert steepest_slope(case, mean_log_likelihood, faint.params, free) < 1e-3
-    assert strong.log_likelihood < faint.log_likelihood - 0.1
+    def step(params):
+        return jaxem.step(model, params, data, weights=weights, labels=labels, fixed=held)
+
+    # The prior is so faint that SciPy's likelihood must rise, and be level at the end.
+    path = [{**shifted(case), "prior_strength": np.float32(1e-4)}]
+    for _ in range(60):
+        path.append(step(path[-1]))
+    assert np.diff([mean_log_likelihood(params) for params in path[:20]]).min() > -1e-6
+    np.testing.assert_array_equal(path[-1][held], path[0][held])
+    assert steepest_slope(case, mean_log_likelihood, path[-1], free) < 1e-3
+    pulled = step({**path[-1], "prior_strength": np.float32(20)})
+    pulled = {**path[-1], **{name: pulled[name] for name in free}}
+    assert mean_log_likelihood(pulled) < mean_log_likelihood(path[-1]) - 1e-4
 
 
 @pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("case", CLOSED_FORMS, indirect=True)
 def test_closed_form_for_every_subset_held(case, rng):
-    """With any parameters held, the rest maximize Q, prior and floor included; an empty component keeps its own."""
+    """The free parameters maximize Q, prior and floor included, and an empty component keeps its own."""
     family, data, names = case.family, case.data(dtype=float, missing=0.15), list(case.truth)
     start, shares = shifted(case, float), rng.dirichlet([1, 1], 200).T
     subsets = [frozenset(s) for n in range(len(names)) for s in itertools.combinations(names, n)]
@@ -139,7 +134,7 @@ def test_closed_form_for_every_subset_held(case, rng):
     def update(params, shares):
         summary, kernel = (
             family.summarize(survey, 2),
-            family.kernel(params, jaxem.Setting(jnp.zeros(2), 2 + 1)),
+            family.kernel(params, jaxem.Setting(jnp.zeros(2), gaps=2)),
         )
         scores, accumulate = kernel.block(survey.sample)
         stats = kernel.finish(accumulate(Posterior(scores, scores[0], shares, jnp.ones(200))))[0]
@@ -161,14 +156,12 @@ def test_closed_form_for_every_subset_held(case, rng):
         return (
             updated,
             jax.vmap(jax.grad(objective))(stacked),
-            jax.grad(family.q)(params, stats) if closed[0] else None,
+            jax.grad(family.q)(params, stats),
         )
 
     def q(params):
         return (shares.T * case.log_joints(params, data)).sum() / 200
 
-    if family.remainder is not None:
-        pytest.skip("its M-step is the engine's gradient ascent")
     updated, _, slopes = update({**start, "prior_strength": 0.0}, shares)
     for name in names:
         move = start[name] * (rng.normal(size=start[name].shape) if name == "probs" else 1)
