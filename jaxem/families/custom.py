@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxem.constraints import Constraint, positive
-from jaxem.engine.intake import check_value
+from jaxem.engine.checks import check_value
 from jaxem.engine.pieces import m_step
 from jaxem.families.family import PRIOR_STRENGTH, Family, Partition, prior_strength
 from jaxem.form import Params

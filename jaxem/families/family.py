@@ -27,6 +27,11 @@ class Partition(NamedTuple):
     groups: Array
     num_groups: int
 
+    @classmethod
+    def whole(cls, data: PyTree, weights: Array) -> "Partition":
+        """Return all rows as one group."""
+        return cls(data, weights, jnp.zeros(len(weights), jnp.int32), 1)
+
     @property
     def shares(self) -> Array:
         """The weight of each row in each group, (K, M)."""
@@ -121,6 +126,10 @@ class Family(Form):
 
     def centres(self, given: Params) -> Array | None:
         """Return where a partial start puts the components among those points, (K, E), if it does."""
+        return None
+
+    def views(self, data: PyTree, weights: Array) -> Array | None:
+        """Return V sets of points, (V, M, E), if no one `embed` suits all data. The likeliest start wins."""
         return None
 
     def anchored(self, data: PyTree, weights: Array, given: Params) -> tuple[Array, Array | None]:

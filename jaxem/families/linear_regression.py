@@ -12,7 +12,15 @@ from jaxem import linalg
 from jaxem.constraints import Constraint, positive
 from jaxem.families.ellipsoids import LOG_2PI, Ellipsoids, Moments, Whitened
 from jaxem.families.family import PRIOR_STRENGTH, Partition, prior_strength
-from jaxem.families.regression import Pairs, Regression, as_block, fit_groups, least_squares, predictors
+from jaxem.families.regression import (
+    Pairs,
+    Regression,
+    as_block,
+    fit_groups,
+    least_squares,
+    predictors,
+    squashed,
+)
 from jaxem.form import Kernel, Params, Setting, Statistics, ratio_or, smallest_count
 from jaxem.latents.discrete import Posterior
 from jaxem.rows import Survey
@@ -65,6 +73,11 @@ class LinearRegression(Regression):
 
     def fill(self, params: Params, x: Pairs, probabilities: Array, gaps: int) -> Pairs:
         return {"x": x["x"], "y": (probabilities * predictors(params, x["x"])).sum(0)}
+
+    def views(self, data: Pairs, weights: Array) -> Array:
+        # Lines may be parallel, may cross, or may each hold in a region of their own.
+        pulls, regions = self.embed(data, weights), jnp.pad(squashed(data["x"], weights), ((0, 0), (1, 0)))
+        return jnp.stack([pulls, pulls.at[:, 1:].set(0), pulls.at[:, 0].set(0), regions])
 
     def start(self, partition: Partition, given: Params, summary: Noise) -> dict[str, Array]:
         lines = fit_groups(partition, given, pull=1e-6)

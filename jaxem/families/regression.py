@@ -53,15 +53,9 @@ class Regression(Family):
     def embed(self, data: Pairs, weights: Array) -> Array:
         """Return the direction in which each row pulls one regression of all: its residual times 1 and x."""
         data, weights = lax.stop_gradient((data, weights))
-        whole = Partition(data, weights, jnp.zeros(len(weights), jnp.int32), 1)
-
-        def squashed(values: Array) -> Array:
-            centred = values - whole.means(values)
-            variances = whole.mean_squares(centred)
-            return jnp.tanh(centred * jnp.where(variances > 0, lax.rsqrt(variances), 0))
-
-        residuals = squashed((data["y"][None] - predictors(fit_groups(whole, {}), data["x"])).T)
-        return jnp.concatenate([residuals, residuals * squashed(data["x"])], axis=1)
+        whole = Partition.whole(data, weights)
+        residuals = squashed((data["y"][None] - predictors(fit_groups(whole, {}), data["x"])).T, weights)
+        return jnp.concatenate([residuals, residuals * squashed(data["x"], weights)], axis=1)
 
     def origin(self, survey: Survey, held: frozenset[str]) -> Pairs:
         origin = jax.tree.map(
@@ -83,6 +77,14 @@ def predictors(params: Params, x: Array) -> Array:
     """Return the linear predictors, (K, B), of covariates (B, P)."""
     covariates = jnp.where(jnp.isnan(x), 0, x)
     return jnp.asarray(params["coefficients"]) @ covariates.T + jnp.asarray(params["intercepts"])[:, None]
+
+
+def squashed(values: Array, weights: Array) -> Array:
+    """Standardize columns, (M, E), and bound them, so that no outlier leads a clustering."""
+    whole = Partition.whole(values, weights)
+    centred = values - whole.means(values)
+    variances = whole.mean_squares(centred)
+    return jnp.tanh(centred * lax.rsqrt(jnp.where(variances > 0, variances, 1)))
 
 
 def as_block(x: Pairs) -> Pairs:

@@ -89,7 +89,7 @@ class StudentT(Family):
     def summarize(self, survey: Survey, num_values: int) -> Scales:
         # The variance of heavy tails says nothing of their scale.
         weights = jnp.ones_like(survey.sample[:, 0])
-        sample = Partition(_fenced(survey.sample, weights), weights, jnp.zeros(len(weights), jnp.int32), 1)
+        sample = Partition.whole(_fenced(survey.sample, weights), weights)
         variances = sample.mean_squares(sample.data - sample.means(sample.data))[0]
         return _NORMAL.summarize(survey, num_values)._replace(prior=variances / num_values**2)
 

@@ -6,16 +6,17 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxem.constraints import positive, simplex
+from jaxem.engine.problem import weighted
 from jaxem.families.family import PRIOR_STRENGTH, Family, Partition, prior_strength
 from jaxem.families.gaussian import Gaussian
 from jaxem.form import Form, Kernel, Params, Setting, Statistics, Summary, safe_log
 from jaxem.latents.discrete import Discrete, LogJoint
 from jaxem.model import Model
 from jaxem.models.seeding import cluster
-from jaxem.rows import Survey
+from jaxem.rows import Rows, Survey
 from jaxem.trees import PyTree
 
 
@@ -91,15 +92,26 @@ class Mixture(Form):
         gaps: int | None,
     ) -> Params:
         """Start from a k-means clustering of the rows, or from the nearest of the given components."""
-        points, centres = self.family.anchored(data, weights, given)
-        groups = cluster(
-            key, points, weights, self.num_components, labels=labels, centres=centres, complete=gaps == 0
-        )
-        partition = Partition(data, weights, groups, self.num_components)
-        # No component starts with a weight of zero, which it could never leave.
-        counts = partition.shares.sum(1) + 0.01 * weights.sum() / self.num_components
-        strength = {PRIOR_STRENGTH: 1.0} if self.prior else {}
-        return {"weights": counts / counts.sum(), **self.family.start(partition, given, summary), **strength}
+        size, strength = self.num_components, {PRIOR_STRENGTH: 1.0} if self.prior else {}
+
+        def from_points(points: Array, centres: Array | None = None) -> Params:
+            groups = cluster(key, points, weights, size, labels=labels, centres=centres, complete=gaps == 0)
+            partition = Partition(data, weights, groups, size)
+            # No component starts with a weight of zero, which it could never leave.
+            counts = partition.shares.sum(1) + 0.01 * weights.sum() / size
+            return {"weights": counts / counts.sum(), **self.family.start(partition, given, summary)}
+
+        def with_likelihood(points: Array) -> tuple[Params, Array]:
+            params = from_points(points)
+            scores = Discrete(size).tabulate(self.log_joint, lax.stop_gradient(params | given), data)
+            evidence = Discrete(size).infer(scores, Rows(data, weights, labels), weights).log_evidence
+            return params, weighted(evidence, weights).sum()
+
+        views = self.family.views(data, weights)
+        if views is None:
+            return from_points(*self.family.anchored(data, weights, given)) | strength
+        starts, likelihoods = lax.map(with_likelihood, views)
+        return jax.tree.map(lambda leaf: leaf[jnp.argmax(likelihoods)], starts) | strength
 
     def sample(self, params: Params, key: Array, given: PyTree) -> tuple[PyTree, Array]:
         """Draw one (x, z)."""

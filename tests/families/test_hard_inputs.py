@@ -168,6 +168,18 @@ def lines(rng, noise):
     return x, np.where(GROUPS, x @ [2, -1], x @ [-2, 1] + 1) + noise * rng.normal(size=400)
 
 
+@pytest.mark.parametrize(
+    ("slopes", "intercepts", "gap"),
+    [([-1, 2], [1, 0], 0), ([1, 1.001], [0, 2], 0), ([-2, 2], [0, -1500], 1e3)],
+)
+def test_lines_that_cross_run_parallel_or_lie_apart_are_found(slopes, intercepts, gap, rng):
+    x = rng.uniform(-3, 3, 400) + gap * GROUPS
+    y = np.take(slopes, GROUPS) * x + np.take(intercepts, GROUPS) + 0.3 * rng.normal(size=400)
+    params = fit("linear_regression", {"x": np.c_[x, np.zeros(400)], "y": y}, rtol=1e-4).params
+    np.testing.assert_allclose(np.sort(params["coefficients"][:, 0]), slopes, atol=0.05)
+    np.testing.assert_allclose(params["variances"], 0.09, rtol=0.3)
+
+
 def test_regression_with_offsets_and_units(rng):
     x, y = lines(rng, 0.3)
     plain = fit("linear_regression", {"x": x, "y": y}).params
