@@ -60,6 +60,21 @@ class Constraint:
 
 
 @dataclass(frozen=True)
+class Undeclared(Constraint):
+    """For a closed form's result that has no declared constraint: where it sums to one, it goes on doing so.
+
+    Otherwise extrapolation would find that it can raise the objective by inflating probabilities.
+    """
+
+    def from_free(self, free: Array, anchor: Array, held: Array | None) -> Array:
+        if not anchor.ndim or held is not None:
+            return free
+        sums_to_one = jnp.abs(anchor.sum(-1, keepdims=True) - 1) < 16 * jnp.finfo(anchor.dtype).eps
+        normalized = sums_to_one & (anchor >= 0).all(-1, keepdims=True)
+        return free / jnp.where(normalized, free.sum(-1, keepdims=True), 1)
+
+
+@dataclass(frozen=True)
 class _Positive(Constraint):
     def violation(self, value: np.ndarray) -> str | None:
         return "must be positive" if (value < 0).any() else None

@@ -195,23 +195,3 @@ def _as_labels(value: Any, size: int, num_values: int) -> Array:
             f"but row {row} has {known[row]:g}."
         )
     return jax.device_put(known.astype(np.int32))
-
-
-def check_values(rows: Rows) -> None:
-    """Name the weight or entry that made the survey of the data not finite, if there is one."""
-    weights = np.ones(rows.size, np.int8) if rows.weights is None else np.asarray(rows.weights)
-    for wrong, cause in ((~np.isfinite(weights), "be finite"), (weights < 0, "not be negative")):
-        if wrong.any():
-            raise ValueError(
-                f"weights must {cause}, but row {np.argmax(wrong)} has {weights[np.argmax(wrong)]}."
-            )
-    if not weights.any():
-        raise ValueError("weights are all zero, which leaves no rows to fit.")
-    for path, leaf in trees.by_path(rows.data).items():
-        infinite = np.isinf(np.asarray(leaf).reshape(rows.size, -1)) & (weights > 0)[:, None]
-        if infinite.any():
-            row, column = np.argwhere(infinite)[0]
-            raise ValueError(
-                f"{trees.name('data', path)} has an infinite value, or one too large for {rows.dtype}, in row {row}, "
-                f"column {column}. Remove the row, or mark the entry as missing with NaN."
-            )

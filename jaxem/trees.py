@@ -55,6 +55,11 @@ def is_traced(tree: PyTree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def values(tree: T) -> T:
+    """Strip the tracers of an eager derivative, under which the values are known."""
+    return jax.lax.stop_gradient(tree) if is_traced(tree) else tree
+
+
 def select(condition: Array, if_true: T, if_false: T) -> T:
     """Choose between two trees by a scalar condition."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)

@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxem.engine.arguments import as_params, require_model
 from jaxem.engine.coordinates import make_space
-from jaxem.engine.intake import as_params, require_model
 from jaxem.form import Params
 from jaxem.model import Model
 

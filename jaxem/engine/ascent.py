@@ -38,7 +38,10 @@ class Hill(NamedTuple):
         least = jnp.where(self.chart.inward != 0, jnp.abs(gradient), gradient**2)
         curvature = jnp.maximum(self.information, least)
         ascent = gradient / jnp.where(curvature > 0, curvature, 1)
-        lost = jnp.abs(ascent) <= 0.5 * self.chart.resolution
+        # Far from the maximum they are much too large. A step that can be felt lets the search find the true scale.
+        resolution, far = self.chart.resolution, gradient * ascent > 1e-3
+        ascent = jnp.where(far, jnp.sign(ascent) * jnp.maximum(jnp.abs(ascent), 64 * resolution), ascent)
+        lost = jnp.abs(ascent) <= 0.5 * resolution
         return Slope(position, jnp.where(lost, 0, gradient), jnp.where(lost, 0, ascent))
 
 

@@ -45,8 +45,9 @@ class Point(NamedTuple):
     log_likelihood: Array
     noise: Array
     counts: Array
-    successor: Params
     optimizer_state: OptimizerState | None
+    successor: Params
+    next_optimizer_state: OptimizerState | None
 
 
 class Course(NamedTuple):
@@ -77,7 +78,9 @@ def begin(
     if problem.optimizer is not None and optimizer_state is None:
         optimizer_state = start_optimizer(problem.optimizer, chart)
     lowest, counts = jnp.full((), -jnp.inf, dtype), jnp.zeros(problem.model.latent.num_values, dtype)
-    point = Point(params, lowest, lowest, jnp.zeros((), dtype), counts, params, optimizer_state)
+    point = Point(
+        params, lowest, lowest, jnp.zeros((), dtype), counts, optimizer_state, params, optimizer_state
+    )
     zeros = jnp.zeros_like(chart.origin)
     slope = Slope(zeros, zeros, zeros)
     course = Course(slope, acceleration.start(zeros), stopping.start(slope), jnp.array(False))
@@ -92,7 +95,7 @@ def advance(problem: Problem, settings: Settings, run: Run) -> Run:
         problem,
         params,
         expectation,
-        old.optimizer_state,
+        old.next_optimizer_state,
         rough=settings.accelerate,
         differentiable=settings.differentiable,
     )
@@ -103,6 +106,7 @@ def advance(problem: Problem, settings: Settings, run: Run) -> Run:
         expectation.log_likelihood,
         noise,
         expectation.stats.counts,
+        old.next_optimizer_state,
         update.params,
         update.optimizer_state,
     )
@@ -187,7 +191,9 @@ def _steer(
     candidate, leaping = update.params, jnp.array(False)
     if settings.accelerate:
         position, worthwhile = acceleration.leap(pilot, new, to_maximum, chart.inward)
-        leaping = accepted & worthwhile & moved & ~on_edge
+        # The objective cannot judge a leap of a component that is only coming to life.
+        reviving = (chart.inward * new.ascent > 0.1).any()
+        leaping = accepted & worthwhile & moved & ~on_edge & ~reviving
         if problem.optimizer is not None:
             leaping &= ~course.leaping
         candidate = trees.select(leaping, chart.params(position), candidate)

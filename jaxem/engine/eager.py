@@ -11,9 +11,9 @@ from jax import Array
 from tqdm import tqdm
 
 from jaxem.engine import search as searching
+from jaxem.engine.checks import refuse_start
 from jaxem.engine.driver import RUNNING, Settings
 from jaxem.engine.inference import row_evidence, total_evidence
-from jaxem.engine.intake import refuse_start
 from jaxem.engine.problem import Problem
 from jaxem.engine.result import Callback, Progress, Result, Status
 from jaxem.engine.search import Outcome, Search

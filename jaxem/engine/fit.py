@@ -11,17 +11,12 @@ from jax import Array
 
 from jaxem import trees
 from jaxem.engine import derivatives, eager, search, stopping
+from jaxem.engine.arguments import as_key, require_count, typed_key
 from jaxem.engine.ascent import OptimizerState
+from jaxem.engine.checks import Probe, check_probe, probe_hooks
 from jaxem.engine.driver import Settings
-from jaxem.engine.intake import (
-    as_key,
-    check_hooks,
-    require_count,
-    resumed,
-    take_in,
-    typed_key,
-    with_optimizer,
-)
+from jaxem.engine.intake import resumed, take_in, with_optimizer
+from jaxem.engine.maximization import with_implied_constraints
 from jaxem.engine.problem import Problem, summarized
 from jaxem.engine.result import Callback, Result, Status, warn_of_bad_ending
 from jaxem.engine.search import Search
@@ -78,7 +73,7 @@ def fit(
     if callback is not None and not callable(callback):
         raise ValueError(f"callback must be a function of one argument, but it is {callback!r}.")
     problem, given, complete = take_in(
-        model, init, data, weights=weights, labels=labels, fixed=fixed, argument="init"
+        model, init, data, weights=weights, labels=labels, fixed=fixed, argument="init", num_runs=restarts
     )
     problem = with_optimizer(problem, optimizer, optimizer_steps)
     settings = _settings(problem, max_steps, tol, accelerate)
@@ -91,6 +86,7 @@ def fit(
         problem, settings, given, optimizer_state, key, complete, restarts, capacity
     )
     problem = derived.with_data_of(problem)
+    check_probe(model, probe)
     if trees.is_traced((problem, state, probe, settings, key)):
         history = state.history[: max_steps + 1]
         state = state._replace(history=history, best=state.best._replace(history=history))
@@ -125,11 +121,14 @@ def _begin(
     complete: bool,
     restarts: int,
     capacity: int,
-) -> tuple[Problem, Search, Array]:
+) -> tuple[Problem, Search, Probe]:
     problem = summarized(problem)
+    probe = probe_hooks(problem, given) if complete else None
+    problem = with_implied_constraints(problem, given) if complete else problem
     starts = make_starts(problem, given, complete, typed_key(key), restarts)
     first = jax.tree.map(lambda leaf: leaf[0], starts)
-    probe = check_hooks(problem, first)
+    if probe is None:
+        probe, problem = probe_hooks(problem, first), with_implied_constraints(problem, first)
     state = search.begin(problem, settings, starts, resumed(problem, first, optimizer_state), capacity)
     # A compiled function would copy the data in order to return it.
     return problem.with_data_of(None), state, probe

@@ -13,7 +13,7 @@ from jax.flatten_util import ravel_pytree
 from jaxem.engine import linear
 from jaxem.engine.coordinates import Chart
 from jaxem.engine.expectation import expect, q_gain, squared_scores
-from jaxem.engine.maximization import closed_form
+from jaxem.engine.maximization import closed_form, plan
 from jaxem.engine.problem import Problem
 from jaxem.form import Params
 from jaxem.tracing import without_derivatives
@@ -31,7 +31,7 @@ def at_maximum(problem: Problem, found: Params, start: Params, valid: Array) -> 
     pairs = list(zip(jax.tree.leaves(found), jax.tree.leaves(start), space.held, space.masks, strict=True))
     anchor = [s if held else f if mask is None else jnp.where(mask, s, f) for f, s, held, mask in pairs]
     following = [s if held else f + (s - lax.stop_gradient(s)) for f, s, held, _ in pairs]
-    ascended = _ascended_leaves(problem, found)
+    ascended = plan(problem, found).ascended
     closed = [i for i, held in enumerate(space.held) if not held and not ascended[i]]
     chart = Chart(space, structure.unflatten(anchor), dtype, ascended)
 
@@ -79,14 +79,3 @@ def at_maximum(problem: Problem, found: Params, start: Params, valid: Array) -> 
         return jnp.where(silent, start_unknowns - unknowns, step + unsettled)
 
     return params_at(linear.at_root(residual, root, jnp.sqrt(curvature), valid))
-
-
-def _ascended_leaves(problem: Problem, params: Params) -> tuple[bool, ...]:
-    """Tell which leaves have no closed form; that depends on no value."""
-    found = []
-    jax.eval_shape(
-        lambda: found.append(
-            closed_form(problem, params, expect(problem, params, settled=True).stats).ascended
-        )
-    )
-    return found[0]

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jaxem import trees
 from jaxem.data import as_array
-from jaxem.engine import intake
+from jaxem.engine import arguments, checks, intake
 from jaxem.engine.coordinates import make_space
 from jaxem.engine.expectation import map_posterior
 from jaxem.engine.problem import Problem, weighted
@@ -56,7 +56,7 @@ def sample(
     model: Model, params: Params, key: Array | int, n: int | None = None, *, given: Any = None
 ) -> tuple[PyTree, Array]:
     """Draw `n` rows and return `(x, z)`. `given` holds one row of covariates for each draw, and implies `n`."""
-    intake.require_model(model)
+    arguments.require_model(model)
     if model.sample is None:
         raise ValueError("model cannot be sampled: give it a sample hook, from (params, key) to one (x, z).")
     if given is not None:
@@ -67,24 +67,27 @@ def sample(
         n = shapes[0][0] if n is None and shapes[0] else n
         if any(shape[:1] != (n,) for shape in shapes):
             raise ValueError(f"given must have one row for each of the n={n} draws, but has shapes {shapes}.")
-    intake.require_count("n", n, least=0, most=2**31 - 1)
-    params = intake.as_params(params, "params")
-    space = make_space(model, params, ())
-    for (path, leaf), constraint, held in zip(
-        trees.by_path(params).items(), space.constraints, space.held, strict=True
-    ):
-        intake.check_value(leaf, constraint, held, trees.name("params", path))
-    return _sample(model, params, intake.as_key(key), n, given)
+    arguments.require_count("n", n, least=0, most=2**31 - 1)
+    params = arguments.as_params(params, "params")
+    _check_constraints(model, params)
+    return _sample(model, params, arguments.as_key(key), n, given)
 
 
 def per_row(function: RowFunction, model: Model, params: Params, data: Any, **annotations: Any) -> PyTree:
     """Check the arguments, and return `function` of each block's posterior."""
-    problem, params, _ = intake.take_in(model, params, data, constrained=False, **annotations)
-    values, sound = _map_rows(function, problem, params)
+    problem, params, _ = intake.take_in(model, params, data, **annotations)
+    values, sound, probe = _map_rows(function, problem, params)
+    checks.check_probe(model, probe)
     if not trees.is_traced((sound, problem.rows, params)) and not sound:
-        intake.explain(problem)
-        intake.take_in(model, params, data, **annotations)
+        checks.explain(problem)
+        _check_constraints(model, params)
     return values
+
+
+def _check_constraints(model: Model, params: Params) -> None:
+    space = make_space(model, params, ())
+    for i, (path, leaf) in enumerate(trees.by_path(params).items()):
+        checks.check_value(leaf, space.constraints[i], space.held[i], trees.name("params", path))
 
 
 def row_evidence(problem: Problem, params: Params) -> Array:
@@ -101,16 +104,16 @@ def total_evidence(problem: Problem, params: Params) -> Array:
 
 @functools.partial(jax.jit, static_argnums=0)
 @full_precision
-def _map_rows(function: RowFunction, problem: Problem, params: Params) -> tuple[PyTree, Array]:
+def _map_rows(function: RowFunction, problem: Problem, params: Params) -> tuple[PyTree, Array, checks.Probe]:
     """Also say whether every row that has weight is possible."""
-    intake.check_hooks(problem, params)
+    probe = checks.probe_hooks(problem, params)
 
     def visit(block: Block, posterior: Posterior) -> tuple[PyTree, Array]:
         sound = jnp.isfinite(posterior.log_evidence) | (block.rows.row_weights == 0)
         return function(problem, params, block, posterior), sound
 
     values, sound = map_posterior(problem, params, visit)
-    return values, sound.all()
+    return values, sound.all(), probe
 
 
 def _weighted_evidence(problem: Problem, params: Params, block: Block, posterior: Posterior) -> Array:
@@ -142,5 +145,5 @@ def _sample(model: Model, params: Params, key: Array, n: int, given: PyTree) -> 
 
     # Batches bound the memory of a hook that gathers a matrix for every row.
     size = max(1, (1 << 24) // sum(leaf.size for leaf in jax.tree.leaves(params)))
-    rows = jax.random.split(intake.typed_key(key), n), given
+    rows = jax.random.split(arguments.typed_key(key), n), given
     return jax.vmap(draw)(rows) if n <= size else lax.map(draw, rows, batch_size=size)

@@ -1,5 +1,6 @@
 """The M-step: closed form where the model has one, and gradient ascent on Q for the rest."""
 
+import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -8,10 +9,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxem import trees
+from jaxem.constraints import Constraint, Undeclared
 from jaxem.engine import ascent, linear
 from jaxem.engine.ascent import Hill, OptimizerState
 from jaxem.engine.coordinates import Chart
-from jaxem.engine.expectation import Expectation, q_gain, squared_scores
+from jaxem.engine.expectation import Expectation, expect, q_gain, squared_scores
 from jaxem.engine.general import GeneralForm
 from jaxem.engine.problem import Problem
 from jaxem.form import Params, Statistics
@@ -130,6 +132,27 @@ def closed_form(problem: Problem, params: Params, stats: Statistics) -> ClosedFo
         not held and (doubtful or not done) for held, done in zip(space.held, replaced, strict=True)
     )
     return ClosedForm(jax.tree.structure(params).unflatten(leaves), tuple(replaced), ascended)
+
+
+def plan(problem: Problem, params: Params) -> ClosedForm:
+    """Return which leaves the closed form replaces and which are ascended, without computing anything."""
+    sampled, plans = problem.on_sample(), []
+    jax.eval_shape(
+        lambda: plans.append(closed_form(sampled, params, expect(sampled, params, settled=True).stats))
+    )
+    return plans[0]._replace(params=params)
+
+
+def with_implied_constraints(problem: Problem, params: Params) -> Problem:
+    """Mark the results of a user's closed form that have no declared constraint."""
+    space = problem.space
+    if problem.model.maximize is None or Constraint() not in space.constraints:
+        return problem
+    pairs = zip(space.constraints, plan(problem, params).replaced, strict=True)
+    constraints = tuple(
+        Undeclared() if replaced and each == Constraint() else each for each, replaced in pairs
+    )
+    return dataclasses.replace(problem, space=dataclasses.replace(space, constraints=constraints))
 
 
 def _as_maximum(hill: Hill, position: Array) -> Array:

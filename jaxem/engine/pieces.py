@@ -10,9 +10,9 @@ import optax
 from jax import Array
 
 from jaxem import trees
-from jaxem.engine import inference, intake
+from jaxem.engine import arguments, checks, inference, intake
 from jaxem.engine.expectation import expect
-from jaxem.engine.maximization import maximize
+from jaxem.engine.maximization import maximize, with_implied_constraints
 from jaxem.engine.problem import Problem, summarized, weighted
 from jaxem.engine.reduction import Block
 from jaxem.form import Params
@@ -33,7 +33,9 @@ def step(
     optimizer_steps: int = 10,
 ) -> Params:
     """Return the parameters after one textbook step. The arguments are those of `fit`; an optimizer starts afresh."""
-    problem, params, _ = intake.take_in(model, params, data, weights=weights, labels=labels, fixed=fixed)
+    problem, params, _ = intake.take_in(
+        model, params, data, weights=weights, labels=labels, fixed=fixed, num_runs=1
+    )
     return _take_step(intake.with_optimizer(problem, optimizer, optimizer_steps), params)
 
 
@@ -55,7 +57,7 @@ def m_step(
 ) -> Params:
     """Return the parameters that maximize `q_function`. `params` holds the fixed values and starts any ascent."""
     problem, params, _ = intake.take_in(
-        model, params, data, weights=weights, posterior=posterior, fixed=fixed
+        model, params, data, weights=weights, posterior=posterior, fixed=fixed, num_runs=1
     )
     return _take_step(intake.with_optimizer(problem, optimizer, optimizer_steps), params)
 
@@ -74,20 +76,22 @@ def lower_bound(model: Model, params: Params, data: Any, posterior: Any, *, weig
 
 
 def _take_step(problem: Problem, params: Params) -> Params:
-    traced = trees.is_traced((problem, params, _probe(problem, params)))
+    probe = _probe(problem, params)
+    checks.check_probe(problem.model, probe)
+    traced = trees.is_traced((problem, params, probe))
     updated, objective = _step(problem, params, traced)
     if not traced and problem.rows.posterior is None and not np.isfinite(objective):
-        intake.refuse_start(problem, params, inference.row_evidence(problem, params))
+        checks.refuse_start(problem, params, inference.row_evidence(problem, params))
     return updated
 
 
-_probe = jax.jit(intake.check_hooks)
+_probe = jax.jit(checks.probe_hooks)
 
 
 @functools.partial(jax.jit, static_argnums=2)
 @full_precision
 def _step(problem: Problem, params: Params, differentiable: bool) -> tuple[Params, Array]:
-    problem = summarized(problem)
+    problem = with_implied_constraints(summarized(problem), params)
     inner = problem.inward(params)
     expectation = expect(problem, inner)
     state = intake.resumed(problem, inner, None)
@@ -101,7 +105,7 @@ def _total(
     total = inference.per_row(function, model, params, data, weights=weights, posterior=posterior).sum()
     if model.log_prior is None:
         return total
-    return total + model.log_prior(jax.tree.map(jnp.asarray, intake.as_params(params, "params")))
+    return total + model.log_prior(jax.tree.map(jnp.asarray, arguments.as_params(params, "params")))
 
 
 def _expected_score(problem: Problem, params: Params, block: Block, posterior: Posterior) -> Array:

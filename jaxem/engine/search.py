@@ -9,10 +9,10 @@ from jax import Array, lax
 
 from jaxem import trees
 from jaxem.engine import driver, starts
+from jaxem.engine.arguments import typed_key
 from jaxem.engine.ascent import OptimizerState
 from jaxem.engine.driver import RUNNING, Point, Run, Settings
 from jaxem.engine.expectation import scores_of
-from jaxem.engine.intake import typed_key
 from jaxem.engine.problem import Problem
 from jaxem.engine.result import Result, Status
 from jaxem.form import Params, smallest_count

@@ -36,7 +36,7 @@ def make_starts(problem: Problem, given: Params, complete: bool, key: Array, cou
     if complete and count == 1:
         return _stack_one(given)
     if problem.model.init is None:
-        others = perturb(problem, problem.inward(given), jax.random.split(key, count - 1))
+        others = perturb(problem, problem.inward(given), jax.random.split(key, count - 1), farthest=10)
         return _join(given, jax.vmap(problem.outward)(others))
 
     num_values = problem.model.latent.num_values
@@ -63,8 +63,11 @@ def make_starts(problem: Problem, given: Params, complete: bool, key: Array, cou
     return _join(first, jax.vmap(functools.partial(_keep_held, problem, first))(others))
 
 
-def perturb(problem: Problem, params: Params, keys: Array) -> Params:
-    """Return a copy of `params` for each key, moved at random by about a standard deviation of one row's estimate."""
+def perturb(problem: Problem, params: Params, keys: Array, farthest: float = 1) -> Params:
+    """Return a copy of `params` for each key, moved at random by about a standard deviation of one row's estimate.
+
+    Unconstrained entries move by up to `farthest` times that.
+    """
     chart = Chart(problem.space, params, problem.rows.dtype)
     information = information_of(problem, chart, params) * problem.model.latent.num_values
     spread = jnp.where(information > 1e-20, lax.rsqrt(information), 0)
@@ -72,7 +75,11 @@ def perturb(problem: Problem, params: Params, keys: Array) -> Params:
     spread = jnp.where(chart.inward != 0, jnp.minimum(spread, 0.5), spread) * chart.dilution
 
     def move(key: Array) -> Params:
-        return chart.params(chart.origin + spread * jax.random.normal(key, spread.shape, spread.dtype))
+        draws = jax.random.normal(key, (spread.size + 1,), spread.dtype)
+        reach = jnp.where(
+            (chart.inward == 0) & (chart.dilution == 1), farthest ** jax.nn.sigmoid(2 * draws[0]), 1
+        )
+        return chart.params(chart.origin + reach * spread * draws[1:])
 
     return jax.vmap(move)(keys)
 

@@ -12,7 +12,8 @@ from jax import Array
 from jaxem import trees
 from jaxem.engine.quasi_newton import Slope, gain_between
 
-_CALM_STEPS = 3
+# A slow mode shows only once the faster ones have died down. Where EM is slow, a still slower one is likely.
+_CALM_STEPS, _CALM_STEPS_IF_SLOW, _SLOW = 3, 9, 8
 _WINDOW = 8
 
 
@@ -21,53 +22,74 @@ def default_tolerance(dtype: jnp.dtype, hard: bool) -> float:
     return 3e-4 if hard else 5e-5 if dtype == jnp.float32 else 1e-8
 
 
+class _Mark(NamedTuple):
+    """A point of the run, with its objective and the gain that a plain step from it aims at."""
+
+    slope: Slope
+    objective: Array
+    aim: Array
+
+
 class Watch(NamedTuple):
-    """The recent course of a run.
+    """The recent course of a run, which is cut into windows of steps.
 
     Attributes:
         distance: the last estimate of the way to go.
+        slowness: the most plain steps' lengths that such an estimate has been.
         calm: for how many steps in a row it was within the tolerance.
-        landmark, objective: where the current window of steps began.
-        promised: the gain that the window's steps aimed at.
-        age: the number of steps in the window.
+        previous, current: the flattest point of the last window, and of this one so far.
+        age: the number of steps in this window.
+        idle: for how many windows in a row the run has only wandered.
     """
 
     distance: Array
+    slowness: Array
     calm: Array
-    landmark: Slope
-    objective: Array
-    promised: Array
+    previous: _Mark
+    current: _Mark
     age: Array
+    idle: Array
 
 
 def start(slope: Slope) -> Watch:
     """Return the state before the first step."""
-    dtype, count = slope.position.dtype, jnp.zeros((), jnp.int32)
-    never = jnp.full((), jnp.inf, dtype)
-    return Watch(never, count, slope, -never, jnp.zeros((), dtype), count + _WINDOW)
+    never, count = jnp.full((), jnp.inf, slope.position.dtype), jnp.zeros((), jnp.int32)
+    mark = _Mark(slope, -never, never)
+    return Watch(never, jnp.zeros_like(never), count, mark, mark, count, count)
 
 
 def distance_to_go(slope: Slope, to_maximum: Array) -> Array:
     """Estimate the length of the step to the maximum; exactly so if one slow mode dominates."""
-    plain = jnp.abs(slope.gradient @ slope.ascent)
-    return jnp.where(
-        plain == 0, 0, jnp.maximum(jnp.abs(slope.gradient @ to_maximum), plain) / jnp.sqrt(plain)
-    )
+    aim = jnp.abs(slope.gradient @ slope.ascent)
+    return jnp.where(aim == 0, 0, jnp.maximum(jnp.abs(slope.gradient @ to_maximum), aim) / jnp.sqrt(aim))
 
 
 def observe(
-    watch: Watch, slope: Slope, distance: Array, objective: Array, noise: Array, tol: Array
+    watch: Watch, slope: Slope, distance: Array, objective: Array, noise: Array, tol: Array | float
 ) -> tuple[Watch, Array, Array]:
     """Take note of a step. Say whether the run has arrived, and whether it only wanders.
 
-    A run that drifts, however slowly, gains at least half of what its steps aim at. One moved by rounding does not.
+    A run that drifts, however slowly, gains at least half of what its steps aim at. One that is moved by
+    rounding does not.
     """
+    here = _Mark(slope, objective, jnp.abs(slope.gradient @ slope.ascent))
+    length = jnp.sqrt(here.aim)
+    slowness = jnp.fmax(watch.slowness, jnp.where(jnp.isfinite(distance), distance / length, 0))
+    slow = slowness > _SLOW
     calm = jnp.where(distance <= tol, watch.calm + 1, 0)
-    arrived = (calm >= _CALM_STEPS) | (distance == 0)
-    full = watch.age >= _WINDOW
-    flat = objective - watch.objective <= 2 * noise
-    wanders = full & flat & (gain_between(watch.landmark, slope) <= 0.1 * watch.promised)
-    aim = jnp.abs(slope.gradient @ slope.ascent)
-    going_on = watch._replace(distance=distance, calm=calm, promised=watch.promised + aim, age=watch.age + 1)
-    afresh = Watch(distance, calm, slope, objective, aim, jnp.ones_like(watch.age))
-    return trees.select(full, afresh, going_on), arrived, wanders
+    patience = jnp.where(slow & (length > 1e-3 * tol), _CALM_STEPS_IF_SLOW, _CALM_STEPS)
+    arrived = (calm >= patience) | ((distance == 0) & ~slow)
+
+    previous, current = (
+        watch.previous,
+        trees.select((here.aim <= watch.current.aim) | (watch.age == 0), here, watch.current),
+    )
+    flat = current.objective - previous.objective <= 2 * noise
+    drift = gain_between(previous.slope, current.slope) > 0.1 * _WINDOW * jnp.minimum(
+        previous.aim, current.aim
+    )
+    full = watch.age + 1 >= _WINDOW
+    idle = jnp.where(full, jnp.where(flat & ~drift, watch.idle + 1, 0), watch.idle)
+    age = jnp.where(full, 0, watch.age + 1)
+    watch = Watch(distance, slowness, calm, trees.select(full, current, previous), current, age, idle)
+    return watch, arrived, idle >= 1 + slow

@@ -21,7 +21,7 @@ from jaxem.trees import PyTree
 @full_precision
 def take_survey(rows: Rows, num_values: int) -> Survey:
     """Survey the data in one pass. An infinite entry makes its column's mean not finite."""
-    size = max(512, 8 * num_values)
+    size = max(512, 8 * min(num_values, rows.size))
     if rows.weights is None:
         chosen = jnp.asarray((_strata(size) * rows.size).astype(np.int32))
     else:
@@ -51,10 +51,15 @@ def take_survey(rows: Rows, num_values: int) -> Survey:
     )
 
 
-@jax.jit
-def most_gaps(rows: Rows) -> Array:
-    """Return the largest number of missing entries in one row."""
+def bound_on_gaps(rows: Rows) -> int:
+    """Return a bound on the missing entries of one row: 1, 2, 3, 4, 6, 8, 12, ..., so that few compile anew."""
+    gaps = int(_most_gaps(rows))
+    step = 1 << max(gaps.bit_length() - 2, 0)
+    return min(-(-gaps // step) * step, rows.num_columns)
 
+
+@jax.jit
+def _most_gaps(rows: Rows) -> Array:
     def count(block: Block) -> Array:
         return jnp.isnan(as_matrix(block.rows.data, rows.dtype)).sum(1, dtype=jnp.int32)
 

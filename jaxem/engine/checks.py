@@ -1,0 +1,200 @@
+"""Errors that name the cause, for data, parameters and functions that cannot be fitted."""
+
+import math
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxem import trees
+from jaxem.constraints import Constraint
+from jaxem.engine.problem import Problem
+from jaxem.form import Params
+from jaxem.model import Model
+from jaxem.rows import Rows, Survey
+
+Probe = tuple[Array, dict[str, Array]]
+
+# A fit holds about this many arrays of the parameters' size: iterates, statistics and quasi-Newton pairs.
+_COPIES_OF_PARAMS = 24
+
+
+def check_data(model: Model, rows: Rows, survey: Survey) -> None:
+    """Refuse the weight or the entry that made the survey not finite."""
+    total, moments = jax.device_get((survey.total, (survey.means, survey.variances)))
+    if 0 < total < np.inf and all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(moments)):
+        return
+    weights = np.asarray(rows.row_weights)
+    for wrong, rule in ((~np.isfinite(weights), "be finite"), (weights < 0, "not be negative")):
+        if wrong.any():
+            raise ValueError(f"weights must {rule}, but row {wrong.argmax()} has {weights[wrong.argmax()]}.")
+    if not weights.any():
+        raise ValueError("weights are all zero, which leaves no rows to fit.")
+    for path, leaf in trees.by_path(rows.data).items():
+        infinite = np.isinf(np.asarray(leaf).reshape(rows.size, -1)) & (weights > 0)[:, None]
+        if infinite.any():
+            row, column = np.argwhere(infinite)[0]
+            raise ValueError(
+                f"{trees.name('data', path)} has an infinite value, or one too large for {rows.dtype}, "
+                f"in row {row}, column {column}. Remove the row, or mark the entry as missing with NaN."
+            )
+    if model.form is not None:
+        raise ValueError(f"data or weights are so large that squares overflow {rows.dtype}. Rescale them.")
+
+
+def check_columns(rows: Rows, survey: Survey, *, need_start: bool) -> None:
+    """Refuse a column whose variance a form could not hold, or from which no start can be made."""
+    samples, variances = jax.device_get((survey.sample, survey.variances))
+    parts = jax.tree.leaves(samples), jax.tree.leaves(variances)
+    for (path, leaf), sample, variance in zip(trees.by_path(rows.data).items(), *parts, strict=True):
+        name, sample = trees.name("data", path), sample.reshape(len(sample), -1)
+        for column in np.flatnonzero(variance.ravel() < 1e8 * np.finfo(rows.dtype).tiny):
+            values = sample[~np.isnan(sample[:, column]), column]
+            if len(values) and values.max() > values.min():
+                raise ValueError(
+                    f"{name} column {column} is so small that its squares underflow {rows.dtype}. Rescale it."
+                )
+            if (
+                need_start
+                and not len(values)
+                and np.isnan(np.asarray(leaf).reshape(rows.size, -1)[:, column]).all()
+            ):
+                raise ValueError(f"{name} column {column} is missing in every row. Leave it out.")
+
+
+def check_size(shapes: Params, dtype: np.dtype, num_runs: int) -> None:
+    """Refuse parameters too many for the device's memory."""
+    count = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(shapes))
+    needed = count * dtype.itemsize * (_COPIES_OF_PARAMS + num_runs)
+    if needed > 1 << 30 and needed > (available := _memory()):
+        raise ValueError(
+            f"model has {count:,} parameters on this data, and a fit with restarts={num_runs} would need about "
+            f"{needed / 1e9:,.0f} GB of the {available / 1e9:,.0f} GB there are. Use fewer components or "
+            "columns, or a diagonal covariance."
+        )
+
+
+def _memory() -> float:
+    statistics = jax.local_devices()[0].memory_stats() or {}
+    if "bytes_limit" in statistics or not hasattr(os, "sysconf"):
+        return statistics.get("bytes_limit", math.inf)
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def check_value(leaf: Array | np.ndarray, constraint: Constraint, held: bool, name: str) -> None:
+    """Refuse a parameter outside its constraint."""
+    if leaf.ndim < constraint.event_ndim:
+        raise ValueError(f"{name} has shape {leaf.shape}; its constraint needs {constraint.event_ndim} axes.")
+    leaf = trees.values(leaf)
+    if trees.is_traced(leaf):
+        return
+    value = np.asarray(leaf)
+    invalid = np.isnan(value).any() or (not held and np.isinf(value).any())
+    violation = "must be finite" if invalid else constraint.violation(value)
+    if violation is not None:
+        shown = np.array2string(value, precision=6, threshold=12, max_line_width=200).replace("\n", "")
+        raise ValueError(f"{name} {violation}, but it is {shown}.")
+
+
+def probe_hooks(problem: Problem, params: Params) -> Probe:
+    """Call the user's functions on one row, while tracing, to see that they return scalars.
+
+    The first result depends on whatever they close over, so it is a tracer if any of that is. The second is for
+    `check_probe`.
+    """
+    remainder, log_prior = problem.form.remainder, problem.model.log_prior
+    total, overrun = jnp.zeros(()), {}
+    if remainder is not None:
+        row = jax.tree.map(lambda leaf: leaf[0], problem.survey.sample)
+        total += _scalar("log_joint", remainder, params, row, jnp.zeros((), jnp.int32))
+        if problem.model.init is None:
+            overrun = _overruns(
+                lambda params, z: remainder(params, row, z), params, problem.model.latent.num_values
+            )
+    if log_prior is not None:
+        total += _scalar("log_prior", log_prior, params)
+    return total, overrun
+
+
+def check_probe(model: Model, probe: Probe) -> None:
+    """Refuse a parameter that z indexes past its end, which JAX would silently clamp."""
+    for name, overrun in trees.values(probe[1]).items():
+        if not trees.is_traced(overrun) and overrun:
+            raise ValueError(
+                f"The latent has {model.latent.num_values} values, but the parameter {name!r} has the wrong "
+                "shape: log_joint indexes it past the end of its first axis."
+            )
+
+
+def _scalar(hook: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        value = function(*arguments)
+    except KeyError as error:
+        raise ValueError(f"init or data lacks {error}, which {hook} looks up.") from error
+    if not isinstance(value, Array | np.ndarray | np.number | int | float) or np.ndim(value):
+        found = f"shape {value.shape}" if hasattr(value, "shape") else f"a {type(value).__name__}"
+        raise ValueError(f"{hook} must return a scalar, but it returned {found}. Sum its terms.")
+    return value
+
+
+def _overruns(score: Callable[[Params, Array], Array], params: Params, num_values: int) -> dict[str, Array]:
+    """Lengthen each short leaf with NaN, and see whether that reaches the last z but not the first."""
+    leaves, structure = jax.tree.flatten(params)
+    ends, found = jnp.array([0, num_values - 1]), {}
+    for i, (path, leaf) in enumerate(trees.by_path(params).items()):
+        if leaf.ndim and len(leaf) < num_values and jnp.issubdtype(leaf.dtype, jnp.floating):
+            padding = jnp.full((num_values - len(leaf), *leaf.shape[1:]), jnp.nan, leaf.dtype)
+            longer = structure.unflatten([*leaves[:i], jnp.concatenate([leaf, padding]), *leaves[i + 1 :]])
+            try:
+                before, after = (
+                    jnp.isnan(jax.vmap(score, (None, 0))(each, ends)) for each in (params, longer)
+                )
+            except (TypeError, ValueError):
+                continue  # Its length matters to the function, so that axis is not indexed by z.
+            if after.shape == (2,):
+                found["/".join(path)] = after[1] & ~after[0] & ~before[1]
+    return found
+
+
+def explain(problem: Problem) -> None:
+    """Let the model refuse observations outside its support."""
+    rows = problem.rows
+    if problem.model.explain is None:
+        return
+    data = jax.tree.map(np.asarray, rows.data)
+    if rows.weights is not None:
+        # Rows of no weight take another's place, so that the rest keep their numbers.
+        weights = np.asarray(rows.weights)
+        source = np.where(weights > 0, np.arange(rows.size), weights.argmax())
+        data = jax.tree.map(lambda leaf: leaf[source], data)
+    message = problem.model.explain(data)
+    if message is not None:
+        raise ValueError(message)
+
+
+def refuse_start(problem: Problem, params: Params, evidence: Array) -> None:
+    """Say why the objective is not finite at the start, given each row's log-likelihood there."""
+    explain(problem)
+    values = np.asarray(evidence)
+    bad = ~np.isfinite(values) & (np.asarray(problem.rows.row_weights) > 0)
+    if not bad.any():
+        cause = "log_prior" if problem.model.log_prior is not None else "The sum of the log-likelihood"
+        raise ValueError(f"{cause} is not finite at init. Start elsewhere, or rescale the data and weights.")
+    row = int(np.argmax(bad))
+    where = f"row {row}" + (f" and {bad.sum() - 1} more" if bad.sum() > 1 else "")
+    hint = "".join(
+        f" {trees.name('init', path)} has an entry on the boundary of its constraint."
+        for (path, leaf), constraint in zip(
+            trees.by_path(params).items(), problem.space.constraints, strict=True
+        )
+        if constraint.on_boundary(leaf).any()
+    )
+    if values[row] == -np.inf:
+        raise ValueError(f"data is impossible under the start: init gives {where} probability zero.{hint}")
+    if any(np.isnan(leaf[row]).any() for leaf in jax.tree.leaves(problem.rows.data)):
+        hint += " That row of data holds NaN, so log_joint must mask missing entries."
+    raise ValueError(f"log_joint is {values[row]} at init for data {where}: it must be finite or -inf.{hint}")

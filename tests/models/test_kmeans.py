@@ -1,0 +1,99 @@
+"""k-means against Lloyd's algorithm in float64, and scikit-learn."""
+
+import numpy as np
+import pytest
+from scipy import special, stats
+from sklearn.cluster import KMeans
+
+import jaxem
+from jaxem.models import kmeans
+from tests.helpers import agreement, blobs, quiet_fit
+
+
+def distances(x, means):
+    return np.nansum((np.asarray(x, float)[:, None] - np.asarray(means, float)) ** 2, axis=2)
+
+
+def assert_is_fixed_point(model, result, x):
+    means, table = np.asarray(result.params["means"]), distances(x, result.params["means"])
+    labels = np.asarray(jaxem.predict(model, result.params, x))
+    np.testing.assert_array_equal(labels, table.argmin(1))
+    np.testing.assert_allclose(-result.objective, table.min(1).sum(), rtol=1e-6)
+    centroids = [np.nanmean(np.asarray(x, float)[labels == k], axis=0) for k in range(len(means))]
+    np.testing.assert_allclose(means, centroids, rtol=1e-7, atol=2e-3 * np.sqrt(table.min(1).mean()))
+
+
+@pytest.mark.parametrize(("size", "columns"), [(5, 3), (40, 8)])
+def test_steps_match_scikit_learn(size, columns, rng):
+    x, weights = rng.normal(size=(10_000, columns)), rng.integers(3, size=10_000)
+    peer = KMeans(size, init=x[:size], n_init=1, max_iter=3, tol=0).fit(x, sample_weight=weights)
+    result = jaxem.fit(kmeans(size), x, {"means": x[:size]}, weights=weights, tol=0, max_steps=3)
+    np.testing.assert_allclose(result.params["means"], peer.cluster_centers_, atol=1e-5)
+    np.testing.assert_allclose(-result.objective, peer.inertia_, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("scale", "shift"), [(1, 1e4), (1e-8, 0), (1e8, 0)])
+def test_offsets_and_units(scale, shift, rng):
+    x, z = blobs(rng, 8000, 32, gap=1.5)
+    x = (x * scale + shift).astype(np.float32)
+    result = jaxem.fit(kmeans(2), x)
+    assert_is_fixed_point(kmeans(2), result, x)
+    assert agreement(jaxem.predict(kmeans(2), result.params, x), z) > 0.999
+
+
+def test_close_centres_far_from_the_others(rng):
+    centres = np.repeat(1e5 * rng.normal(size=(10, 16)), 2, axis=0) + 3 * rng.normal(size=(20, 16))
+    x = (centres[np.arange(4000) % 20] + rng.normal(size=(4000, 16))).astype(np.float32)
+    result = jaxem.fit(kmeans(20), x)
+    assert_is_fixed_point(kmeans(20), result, x)
+    assert -result.objective < distances(x, centres).min(1).sum()
+
+
+def test_inertia_is_that_of_all_rows(rng):
+    x = rng.normal(100, 1, (2_000_000, 1)).astype(np.float32)
+    assert_is_fixed_point(kmeans(1), jaxem.fit(kmeans(1), x), x)
+    x = rng.normal(size=(20_000, 4)).astype(np.float32)
+    assert_is_fixed_point(kmeans(3), jaxem.fit(kmeans(3), x), x)
+
+
+def test_empty_clusters_move(rng):
+    for _ in range(200):
+        x, start = rng.permutation(4)[:3, None] * 1.0, rng.permutation(8)[:3, None] - 2.0
+        result = jaxem.fit(kmeans(3), x, {"means": start})
+        assert result.objective == 0
+        np.testing.assert_array_equal(
+            np.asarray(result.params["means"])[jaxem.predict(kmeans(3), result, x)], x
+        )
+
+
+def test_fewer_distinct_rows_than_clusters():
+    result = quiet_fit(kmeans(3), [[1.0], [1.0], [2.0]])
+    assert result.converged
+    assert (result.objective, result.emptied.sum()) == (0, 1)
+
+
+def test_default_fit_is_no_worse_than_scikit_learn(rng):
+    x = (3 * rng.normal(size=(40, 8)))[rng.integers(40, size=10_000)] + rng.normal(size=(10_000, 8))
+    peers = [KMeans(40, random_state=seed).fit(x).inertia_ for seed in range(5)]
+    assert np.mean([-jaxem.fit(kmeans(40), x, key=seed).objective for seed in range(5)]) <= np.mean(peers)
+
+
+@pytest.mark.parametrize("rows", [400, 20_000])
+def test_missing_entries_do_not_count(rows, rng):
+    x = np.where(rng.random((rows, 4)) < 0.2, np.nan, blobs(rng, rows, 4)[0])
+    assert_is_fixed_point(kmeans(2), jaxem.fit(kmeans(2), x), x)
+
+
+def test_soft_kmeans_takes_its_temperature(rng):
+    x, model = blobs(rng, gap=2)[0], kmeans(2, soft=True)
+    result = jaxem.fit(model, x, {"temperature": 1.5})
+    means = np.asarray(result.params["means"], float)
+    w = special.softmax(-distances(x, means) / 1.5, axis=1)
+    np.testing.assert_allclose(means, w.T @ x / w.sum(0)[:, None], atol=1e-4)
+    np.testing.assert_allclose(jaxem.posterior(model, result, x), w, atol=1e-5)
+    density = stats.norm.pdf(x[:, None], means, 0.75**0.5).prod(2).mean(1)
+    np.testing.assert_allclose(result.log_likelihood, np.log(density).sum(), rtol=1e-6)
+    np.testing.assert_allclose(
+        model.log_joint(result.params, x[0], 1), np.log(w[0, 1] * density[0]), rtol=1e-5
+    )
+    assert result.params["temperature"] == 1.5
