@@ -122,7 +122,11 @@ class Binomial(Independent):
         probs = params["probs"]
         trials = self._trials(probs.dtype).T
         natural = safe_log(jnp.stack([probs, 1 - probs], axis=1))
-        return self.linear_kernel(setting, lambda x: jnp.stack([x, trials - x]), natural, common=common)
+        # A selection fuses into one loop, which a stack does not.
+        first = np.array([True, False])[:, None, None]
+        return self.linear_kernel(
+            setting, lambda x: jnp.where(first, x[None], (trials - x)[None]), natural, common=common
+        )
 
 
 def draw_binomial(key: Array, trials: Array, probs: Array) -> Array:
