@@ -47,12 +47,8 @@ def whole_gaussian(task: Task, repeats: int) -> Finding:
     _, samples = _timed(replace(task, goal=goal), contenders, repeats)
     own = min(score(task, sample.params) for sample in samples[0])
     peer = score(task, samples[1][0].params)
-    own_steps, peer_steps = (
-        statistics.median(int(sample.params["steps"]) for sample in taken) for taken in samples
-    )
-    notes = [
-        f"jaxem reached {own:.7f} in {own_steps:.0f} steps, and scikit-learn {peer:.7f} in {peer_steps:.0f}."
-    ]
+    own_steps, peer_steps = (statistics.median(int(sample.params["steps"]) for sample in taken) for taken in samples)
+    notes = [f"jaxem reached {own:.7f} in {own_steps:.0f} steps, and scikit-learn {peer:.7f} in {peer_steps:.0f}."]
     if peer < goal - LIKELIHOOD_SLACK:
         notes.append("scikit-learn never got there, so the ratio is a lower bound.")
     return _speedup(samples, "scikit-learn", notes, "" if own >= goal else "some seeds end lower")
@@ -107,9 +103,7 @@ def _once(function: str, task: Task) -> Params:
         return worker.call().params
 
 
-def _timed(
-    task: Task, contenders: Sequence[Contender], repeats: int
-) -> tuple[list[Sample], list[list[Sample]]]:
+def _timed(task: Task, contenders: Sequence[Contender], repeats: int) -> tuple[list[Sample], list[list[Sample]]]:
     """Return the first call of each contender that compiles, and the timed calls of all."""
     with ExitStack() as stack:
         workers = [stack.enter_context(Worker(contender)) for contender in contenders]

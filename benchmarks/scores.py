@@ -52,9 +52,7 @@ def _full(x: np.ndarray, params: Params) -> np.ndarray:
 
 def _diag(x: np.ndarray, params: Params) -> np.ndarray:
     variances = params["covariances"]
-    return -0.5 * (
-        _squared_distances(x, params["means"], 1 / variances) + np.log(2 * np.pi * variances).sum(1)
-    )
+    return -0.5 * (_squared_distances(x, params["means"], 1 / variances) + np.log(2 * np.pi * variances).sum(1))
 
 
 def _location_scale(distribution: stats.rv_continuous, x: np.ndarray, params: Params) -> np.ndarray:
@@ -62,9 +60,7 @@ def _location_scale(distribution: stats.rv_continuous, x: np.ndarray, params: Pa
 
 
 def _poisson(x: np.ndarray, params: Params) -> np.ndarray:
-    return (
-        x @ np.log(params["rates"]).T - params["rates"].sum(1) - special.gammaln(x + 1).sum(1, keepdims=True)
-    )
+    return x @ np.log(params["rates"]).T - params["rates"].sum(1) - special.gammaln(x + 1).sum(1, keepdims=True)
 
 
 def _bernoulli(x: np.ndarray, params: Params) -> np.ndarray:

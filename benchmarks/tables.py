@@ -75,9 +75,7 @@ TABLES = {
             Row(f"default-kmeans-{task.d}", measures.whole_kmeans, replace(task, separation=10), Goal(1.5))
             for task in _KMEANS
         ),
-        Row(
-            "default-gaussian", measures.whole_gaussian, Task("full", 200_000, 2, 3, separation=2.5), Goal(20)
-        ),
+        Row("default-gaussian", measures.whole_gaussian, Task("full", 200_000, 2, 3, separation=2.5), Goal(20)),
     ],
     "A loss of the fit and its gradient with respect to the data: time per call": [
         Row("gradient-overhead", measures.gradient_overhead, _LAYER, Goal(3, lower=True)),

@@ -54,9 +54,7 @@ class Task:
 
     def start(self) -> Params:
         """Return a fresh copy of the starting parameters."""
-        return {
-            name: value.astype(np.float32).astype(self.dtype) for name, value in _simulate(self)[1].items()
-        }
+        return {name: value.astype(np.float32).astype(self.dtype) for name, value in _simulate(self)[1].items()}
 
 
 def member(params: Params, index: int) -> Params:

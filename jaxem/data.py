@@ -56,24 +56,16 @@ def as_array(value: Any, argument: str) -> HostOrDevice:
     elif trees.is_traced(value):
         array = jnp.asarray(value)
     elif hasattr(value, "columns"):
-        columns = [
-            value.iloc[:, j] if hasattr(value, "iloc") else value[c] for j, c in enumerate(value.columns)
-        ]
-        parts = [
-            as_array(part, f"{argument} column {c!r}") for part, c in zip(columns, value.columns, strict=True)
-        ]
+        columns = [value.iloc[:, j] if hasattr(value, "iloc") else value[c] for j, c in enumerate(value.columns)]
+        parts = [as_array(part, f"{argument} column {c!r}") for part, c in zip(columns, value.columns, strict=True)]
         array = np.stack(parts, axis=1) if parts else np.empty((len(value), 0))
     elif hasattr(value, "toarray"):
         array = value.toarray()
     else:
         array = _as_numpy(value, argument)
-    if array.dtype != bool and not any(
-        jnp.issubdtype(array.dtype, kind) for kind in (jnp.integer, jnp.floating)
-    ):
+    if array.dtype != bool and not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.integer, jnp.floating)):
         found = "text" if array.dtype.kind in "SUT" else f"values of type {array.dtype}"
-        raise ValueError(
-            f"{argument} must hold real numbers, but it holds {found}. Convert it or leave it out."
-        )
+        raise ValueError(f"{argument} must hold real numbers, but it holds {found}. Convert it or leave it out.")
     return array
 
 
@@ -84,13 +76,11 @@ def _as_numpy(value: Any, argument: str) -> np.ndarray:
         raise ValueError(f"{argument} is ragged: its rows must all have the same length.") from error
     if array.dtype == object:
         if hasattr(value, "isna"):
-            array = np.where(np.asarray(value.isna()), None, array)
+            array = np.where(np.asarray(value.isna()), np.nan, array)
         # NumPy would read the text "1.5" as a number.
         text = next((entry for entry in array.flat if isinstance(entry, str | bytes)), None)
         if text is not None:
-            raise ValueError(
-                f"{argument} holds text, such as {text!r}. Convert it to numbers or leave it out."
-            )
+            raise ValueError(f"{argument} holds text, such as {text!r}. Convert it to numbers or leave it out.")
         try:
             array = array.astype(np.float64)
         except (TypeError, ValueError) as error:
@@ -110,14 +100,10 @@ def _count_rows(data: PyTree) -> int:
         if not shape:
             raise ValueError(f"{argument} is a scalar, but must have observations on axis 0.")
         if 0 in shape:
-            raise ValueError(
-                f"{argument} is empty: with shape {shape} it has no {'columns' if shape[0] else 'rows'}."
-            )
+            raise ValueError(f"{argument} is empty: with shape {shape} it has no {'columns' if shape[0] else 'rows'}.")
     sizes = {shape[0] for shape in shapes.values()}
     if len(sizes) > 1:
-        raise ValueError(
-            f"data must have the same number of rows in every array, but the shapes are {shapes}."
-        )
+        raise ValueError(f"data must have the same number of rows in every array, but the shapes are {shapes}.")
     return sizes.pop()
 
 
@@ -126,7 +112,7 @@ def _to_device(array: HostOrDevice, dtype: np.dtype, keep_integers: bool = False
         dtype = array.dtype
     elif keep_integers and jnp.issubdtype(array.dtype, jnp.integer):
         # Narrow integers would wrap in the user's arithmetic, and wide ones when JAX cuts them down.
-        wanted = np.dtype(np.int32 if dtype == np.float32 else np.int64)
+        wanted: np.dtype = np.dtype(np.int32 if dtype == np.float32 else np.int64)
         limits = np.iinfo(wanted)
         unchecked = isinstance(array, Array) or np.can_cast(array.dtype, wanted)
         if unchecked or limits.min <= int(array.min()) <= int(array.max()) <= limits.max:
@@ -141,11 +127,7 @@ def _check_narrowing(array: np.ndarray, argument: str, names: Any, weights: Any)
     """Refuse a column whose values float32 would round together."""
     if np.can_cast(array.dtype, np.float32):
         return
-    rows = (
-        np.flatnonzero(np.asarray(weights) != 0)
-        if np.shape(weights) == array.shape[:1]
-        else range(len(array))
-    )
+    rows = np.flatnonzero(np.asarray(weights) != 0) if np.shape(weights) == array.shape[:1] else range(len(array))
     if not len(rows):
         return
     sample = array[np.asarray(rows[:: -(-len(rows) // _ROWS_EXAMINED)])]
@@ -172,9 +154,7 @@ def _check_narrowing(array: np.ndarray, argument: str, names: Any, weights: Any)
 def _shaped(value: Any, argument: str, shape: tuple[int, ...]) -> HostOrDevice:
     array = as_array(value, argument)
     if array.shape != shape:
-        raise ValueError(
-            f"{argument} must have shape {shape}, to match the rows of data, but has {array.shape}."
-        )
+        raise ValueError(f"{argument} must have shape {shape}, to match the rows of data, but has {array.shape}.")
     return array
 
 

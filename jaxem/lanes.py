@@ -88,9 +88,7 @@ class _Rows(NamedTuple):
     mixed: bool
 
 
-def over_rows(
-    function: Callable[..., PyTree], params: PyTree, x: PyTree, z: Array, *, for_gradient: bool
-) -> PyTree:
+def over_rows(function: Callable[..., PyTree], params: PyTree, x: PyTree, z: Array, *, for_gradient: bool) -> PyTree:
     """Return `function(params, row, z)` for the rows of `x`, on axis 0 as `jax.vmap` would.
 
     With `for_gradient`, it is arranged to make the gradient in `params` fast rather than the value.
@@ -108,7 +106,7 @@ def over_rows(
         return jnp.broadcast_to(value, (size, *jnp.shape(value)))
 
     outputs = _evaluate(traced, [*jax.tree.leaves(params), *columns, z], copies)
-    return jax.tree.structure(shapes).unflatten(map(rows_first, outputs))
+    return jax.tree.unflatten(jax.tree.structure(shapes), map(rows_first, outputs))
 
 
 def _equations(jaxpr: core.Jaxpr) -> Iterator[Any]:
@@ -132,6 +130,7 @@ def _evaluate(traced: core.ClosedJaxpr, arguments: Sequence[Any], copies: int) -
 
     for equation in jaxpr.eqns:
         operands = [read(variable) for variable in equation.invars]
+        results: list[Any]
         if not any(isinstance(operand, _Rows) for operand in operands):
             results = _as_function(jaxpr, equation)(*operands)
         elif equation.primitive.name == "jit":
@@ -144,9 +143,7 @@ def _evaluate(traced: core.ClosedJaxpr, arguments: Sequence[Any], copies: int) -
 
 def _as_function(jaxpr: core.Jaxpr, equation: Any) -> Operation:
     """Return one equation as a function of all its operands, with any custom derivative intact."""
-    places = {
-        variable: i for i, variable in enumerate(equation.invars) if not isinstance(variable, core.Literal)
-    }
+    places = {variable: i for i, variable in enumerate(equation.invars) if not isinstance(variable, core.Literal)}
     alone = jaxpr.replace(
         constvars=[],
         invars=list(places),
@@ -159,9 +156,7 @@ def _as_function(jaxpr: core.Jaxpr, equation: Any) -> Operation:
 
 def _apply(jaxpr: core.Jaxpr, equation: Any, operands: list[Any], copies: int) -> list[_Rows]:
     """Apply an equation of which some operands vary by row."""
-    mixed = any(
-        each.mixed if isinstance(each, _Rows) else isinstance(each, jax.core.Tracer) for each in operands
-    )
+    mixed = any(each.mixed if isinstance(each, _Rows) else isinstance(each, jax.core.Tracer) for each in operands)
     if mixed:
         operands = [_met_by_params(each, copies) if isinstance(each, _Rows) else each for each in operands]
     count = next(len(each.parts) for each in operands if isinstance(each, _Rows))
@@ -170,8 +165,7 @@ def _apply(jaxpr: core.Jaxpr, equation: Any, operands: list[Any], copies: int) -
     else:
         operation, operands = _product(equation, operands) or (_mapped(jaxpr, equation, operands), operands)
     results = [
-        operation(*(each.parts[i] if isinstance(each, _Rows) else each for each in operands))
-        for i in range(count)
+        operation(*(each.parts[i] if isinstance(each, _Rows) else each for each in operands)) for i in range(count)
     ]
     return [_Rows(list(parts), mixed) for parts in zip(*results, strict=True)]
 
@@ -182,9 +176,7 @@ def _met_by_params(value: _Rows, copies: int) -> _Rows:
 
 
 def _mapped(jaxpr: core.Jaxpr, equation: Any, operands: list[Any]) -> Operation:
-    return jax.vmap(
-        _as_function(jaxpr, equation), [-1 if isinstance(each, _Rows) else None for each in operands], -1
-    )
+    return jax.vmap(_as_function(jaxpr, equation), [-1 if isinstance(each, _Rows) else None for each in operands], -1)
 
 
 def _elementwise(equation: Any, operands: list[Any], count: int) -> tuple[Operation, list[Any]]:
@@ -228,9 +220,7 @@ def _product(equation: Any, operands: list[Any]) -> tuple[Operation, list[Any]] 
         inverse = equation.primitive.bind(matrix, jnp.eye(len(matrix), dtype=matrix.dtype), **equation.params)
         subscripts = "ij,jkb->ikb" if equation.params["left_side"] else "ji,kjb->kib"
         return lambda inverse, b: [jnp.einsum(subscripts, inverse, b)], [inverse, operands[1]]
-    inner = (
-        name == "dot_general" and len(shapes[0]) == len(shapes[1]) == 1 and not equation.outvars[0].aval.shape
-    )
+    inner = name == "dot_general" and len(shapes[0]) == len(shapes[1]) == 1 and not equation.outvars[0].aval.shape
     if inner and all(isinstance(each, _Rows) for each in operands):
         dtype = equation.outvars[0].aval.dtype
         return lambda a, b: [(a.astype(dtype) * b.astype(dtype)).sum(0, dtype=dtype)], operands

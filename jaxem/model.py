@@ -65,8 +65,7 @@ class Model:
         for path, constraint in trees.by_path(self.constraints).items():
             if not isinstance(constraint, Constraint):
                 raise ValueError(
-                    f"{trees.name('constraints', path)} must come from jaxem.constraints, "
-                    f"but it is {constraint!r}."
+                    f"{trees.name('constraints', path)} must come from jaxem.constraints, but it is {constraint!r}."
                 )
 
     @functools.cached_property
@@ -74,8 +73,7 @@ class Model:
         values: dict[str, Any] = {field.name: getattr(self, field.name) for field in fields(self)}
         values["constraints"] = frozenset(trees.by_path(self.constraints).items())
         values["fixed"] = frozenset(
-            (path, np.shape(mask), np.asarray(mask).tobytes())
-            for path, mask in held_by_path(self.fixed).items()
+            (path, np.shape(mask), np.asarray(mask).tobytes()) for path, mask in held_by_path(self.fixed).items()
         )
         return tuple(value if isinstance(value, Hashable) else id(value) for value in values.values())
 

@@ -35,10 +35,7 @@ def spread(entries: Mapping[Path, T], params: PyTree, argument: str) -> list[T |
             raise ValueError(
                 f"{argument} names an unknown parameter, {'/'.join(prefix)!r}. The parameters are {known}."
             )
-    return [
-        next((entry for prefix, entry in entries.items() if path[: len(prefix)] == prefix), None)
-        for path in paths
-    ]
+    return [next((entry for prefix, entry in entries.items() if path[: len(prefix)] == prefix), None) for path in paths]
 
 
 def is_numbers(node: Any) -> bool:

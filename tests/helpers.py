@@ -99,9 +99,7 @@ def gaussian_scores(params, x, covariance="full"):
         for i, seen in enumerate(patterns):
             if seen.any():
                 root = stats.Covariance.from_cholesky(np.linalg.cholesky(matrix[np.ix_(seen, seen)]))
-                scores[which == i, k] += stats.multivariate_normal(means[k, seen], root).logpdf(
-                    x[which == i][:, seen]
-                )
+                scores[which == i, k] += stats.multivariate_normal(means[k, seen], root).logpdf(x[which == i][:, seen])
     return scores
 
 

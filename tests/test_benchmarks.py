@@ -54,9 +54,7 @@ def test_invalid_parameters_agree_with_nothing(family):
 def test_precision_does_not_change_the_task():
     single, double = Task("full", 50, 2, 3), Task("full", 50, 2, 3, dtype="float64")
     assert {leaf.dtype for leaf in jax.tree.leaves((double.data(), double.start()))} == {np.dtype("float64")}
-    jax.tree.map(
-        np.testing.assert_array_equal, (single.data(), single.start()), (double.data(), double.start())
-    )
+    jax.tree.map(np.testing.assert_array_equal, (single.data(), single.start()), (double.data(), double.start()))
 
 
 @pytest.mark.parametrize(

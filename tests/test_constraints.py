@@ -29,9 +29,7 @@ def test_free_coordinates_cover_the_set_and_nothing_else(constraint, seed):
     interior = np.ones_like(free)
     value = constraint.from_free(free, interior, None)
     assert constraint.violation(np.asarray(value)) is None
-    np.testing.assert_allclose(
-        constraint.from_free(constraint.to_free(value, None), value, None), value, 1e-4, 1e-5
-    )
+    np.testing.assert_allclose(constraint.from_free(constraint.to_free(value, None), value, None), value, 1e-4, 1e-5)
 
 
 @pytest.mark.parametrize("constraint", ALL)

@@ -59,9 +59,7 @@ def test_ways_to_be_missing():
     masked = np.ma.array(np.nan_to_num(clean), mask=np.isnan(clean))
     params = gaussian_start([[40, 0], [100, 1]], variance=50)
     for data in (frame, nested, masked):
-        np.testing.assert_array_equal(
-            jaxem.log_likelihood(TWO, params, data), jaxem.log_likelihood(TWO, params, clean)
-        )
+        np.testing.assert_array_equal(jaxem.log_likelihood(TWO, params, data), jaxem.log_likelihood(TWO, params, clean))
 
 
 def test_a_users_integers_stay_integers_and_do_not_wrap():
@@ -155,7 +153,7 @@ def with_log_joint(function):
         ({"init": None}, "init is needed"),
         ({"init": start(scales=[1, -1])}, r"init\['scales'\] must be positive"),
         ({"init": start(scales=[1, 0])}, r"init\['scales'\].*boundary"),
-        ({"init": start(weights=[1.0])}, r"latent has 2 values.*axis"),
+        ({"model": NORMALS, "init": start(weights=[1.0])}, r"latent has 2 values.*axis"),
         (
             {"init": {"weights": [0.5, 0.5], "means": [0, 1]}},
             "constraints names an unknown parameter, 'scales'",

@@ -23,17 +23,11 @@ FUNCTIONS = {
     "poisson": lambda p, x, z: stats.poisson.logpmf(x["count"], p["s"][z]).sum(),
     "mvn": lambda p, x, z: stats.multivariate_normal.logpdf(x["real"], p["m"][z], p["c"] @ p["c"].T),
     "solve": lambda p, x, z: (linalg.solve_triangular(p["c"], x["real"] - p["m"][z], lower=True) ** 2).sum(),
-    "lookup": lambda p, x, z: (
-        p["m"][z, x["count"][0]] + p["s"][z, x["count"]].sum() / (1 + x["count"][1] // 2)
-    ),
+    "lookup": lambda p, x, z: p["m"][z, x["count"][0]] + p["s"][z, x["count"]].sum() / (1 + x["count"][1] // 2),
     "network": lambda p, x, z: jax.nn.log_softmax(jax.nn.relu(p["c"] @ x["real"]) * p["m"][z])[x["count"][0]],
     "masked": lambda p, x, z: jnp.where(x["count"] > z, x["real"] / p["s"][z], p["m"][0, 0]).sum(),
-    "outer": lambda p, x, z: (
-        ((x["real"][:, None] - p["c"]) ** 2 * x["real"][None] ** 2).sum() + x["real"] @ x["real"]
-    ),
-    "branch": lambda p, x, z: jax.lax.cond(
-        x["count"][0] > 1, lambda: p["m"][z] @ x["real"], lambda: p["s"][z, 0]
-    ),
+    "outer": lambda p, x, z: ((x["real"][:, None] - p["c"]) ** 2 * x["real"][None] ** 2).sum() + x["real"] @ x["real"],
+    "branch": lambda p, x, z: jax.lax.cond(x["count"][0] > 1, lambda: p["m"][z] @ x["real"], lambda: p["s"][z, 0]),
     "custom": lambda p, x, z: doubled_gradient(x["real"] * p["m"][z]).sum(),
     "constant": lambda p, x, z: p["m"][z].sum(),
     "data": lambda p, x, z: x["real"][0],

@@ -90,9 +90,7 @@ def gradient(task: Task) -> Run:
 
 def _gaussian_step(params: Params, data: Array) -> Params:
     # One matrix at a time: batched LAPACK calls that do not depend on each other can deadlock on a CPU.
-    whiteners = lax.map(
-        lambda covariance: jnp.linalg.inv(jnp.linalg.cholesky(covariance)), params["covariances"]
-    )
+    whiteners = lax.map(lambda covariance: jnp.linalg.inv(jnp.linalg.cholesky(covariance)), params["covariances"])
     white = whiteners @ (data.T[None] - params["means"][:, :, None])
     offsets = jnp.log(params["weights"]) + jnp.log(jnp.diagonal(whiteners, axis1=1, axis2=2)).sum(1)
     posterior = jax.nn.softmax(offsets[:, None] - 0.5 * (white**2).sum(1), axis=0)

@@ -32,17 +32,13 @@ def mixture(task: Task) -> Run:
     def run() -> Params:
         # A fit overwrites its start, so each call builds the model anew.
         components = [
-            distribution(
-                **{own: torch.tensor(start[name][z]) for name, own in names.items()}, check_data=False
-            )
+            distribution(**{own: torch.tensor(start[name][z]) for name, own in names.items()}, check_data=False)
             for z in range(task.k)
         ]
         priors = torch.tensor(start["weights"])
         model = GeneralMixtureModel(components, priors, max_iter=task.steps, tol=-math.inf, check_data=False)
         model.fit(data)
-        fitted = {
-            name: torch.stack([getattr(each, own) for each in components]) for name, own in names.items()
-        }
+        fitted = {name: torch.stack([getattr(each, own) for each in components]) for name, own in names.items()}
         return {"weights": model.priors, **fitted}
 
     return run

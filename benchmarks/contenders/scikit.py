@@ -42,9 +42,7 @@ def gaussian_until_goal(task: Task) -> Run:
 
 def lloyd(task: Task, algorithm: str = "lloyd") -> Run:
     data = task.data()
-    kmeans = KMeans(
-        task.k, init=task.start()["means"], n_init=1, max_iter=task.steps, tol=0, algorithm=algorithm
-    )
+    kmeans = KMeans(task.k, init=task.start()["means"], n_init=1, max_iter=task.steps, tol=0, algorithm=algorithm)
 
     def run() -> Params:
         if kmeans.fit(data).n_iter_ != task.steps:

@@ -31,9 +31,7 @@ def start(position: Array) -> Pilot:
     return Pilot(quasi_newton.empty(position), jnp.full((), 8, position.dtype))
 
 
-def learn(
-    pilot: Pilot, old: Slope, new: Slope, usable: Array, leapt: Array, accepted: Array
-) -> tuple[Pilot, Array]:
+def learn(pilot: Pilot, old: Slope, new: Slope, usable: Array, leapt: Array, accepted: Array) -> tuple[Pilot, Array]:
     """Record the step from `old` to `new`, and say whether the objective was concave along it."""
     memory, concave = quasi_newton.remember(pilot.memory, old, new, usable & accepted)
     aimed = old.gradient @ (new.position - old.position) / (old.gradient @ old.ascent)

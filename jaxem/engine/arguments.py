@@ -33,10 +33,10 @@ def as_params(params: Any, argument: str) -> Params:
     params = params.params if isinstance(params, Result) else {} if params is None else params
     named = trees.by_path(params, is_leaf=trees.is_numbers)
     leaves = [as_array(leaf, trees.name(argument, path)) for path, leaf in named.items()]
-    return jax.tree.structure(params, is_leaf=trees.is_numbers).unflatten(leaves)
+    return jax.tree.unflatten(jax.tree.structure(params, is_leaf=trees.is_numbers), leaves)
 
 
-def as_key(key: Any) -> Array | np.ndarray:
+def as_key(key: Any) -> Any:
     """Accept None, a seed, or a key in either of JAX's two styles."""
     if key is None or isinstance(key, Integral):
         return np.array([0, int(key or 0) % 2**32], np.uint32)

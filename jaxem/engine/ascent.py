@@ -93,28 +93,20 @@ def climb(hill: Hill, precision: float) -> Climb:
         before, after = old.gradient @ search.step, new.gradient @ search.step
         shorter = search.step * jnp.clip(jnp.nan_to_num(before / (before - after)), 0.1, 0.5)
         step = jnp.where(accepted, onward, shorter)
-        measured = (
-            (old.position == start).all() & jnp.isfinite(value) & (after < before) & (search.evaluations < 8)
-        )
+        measured = (old.position == start).all() & jnp.isfinite(value) & (after < before) & (search.evaluations < 8)
 
         left = jnp.maximum(here.gradient @ step, jnp.where(accepted, here.gradient @ here.ascent, 0))
         goal = jnp.where(first, precision**2 * left, search.goal)
         # Steps refused on the evidence of gradients alone mean that rounding has taken over.
         doubts = search.doubts + (~accepted & (jnp.abs(gain) <= hill.noise))
-        going = (
-            (left > jnp.maximum(goal, negligible))
-            & (doubts < 3)
-            & (here.position + step != here.position).any()
-        )
+        going = (left > jnp.maximum(goal, negligible)) & (doubts < 3) & (here.position + step != here.position).any()
         return _Search(
             here=here,
             value=jnp.where(accepted, value, search.value),
             step=step,
             memory=memory,
             first_gradient=jnp.where(first, gradient, search.first_gradient),
-            headroom=jnp.where(
-                measured, jnp.minimum(search.headroom, before**2 / (before - after)), search.headroom
-            ),
+            headroom=jnp.where(measured, jnp.minimum(search.headroom, before**2 / (before - after)), search.headroom),
             goal=goal,
             doubts=doubts,
             evaluations=search.evaluations + 1,
@@ -135,9 +127,7 @@ def climb(hill: Hill, precision: float) -> Climb:
         done=jnp.array(False),
     )
     search = lax.while_loop(lambda search: ~search.done, try_step, search)
-    return Climb(
-        search.here.position, search.first_gradient, search.headroom, (search.here.position == start).all()
-    )
+    return Climb(search.here.position, search.first_gradient, search.headroom, (search.here.position == start).all())
 
 
 class OptimizerState(NamedTuple):
@@ -169,9 +159,7 @@ def follow(
     def loss(tree: Any) -> Array:
         return -hill.evaluate(chart.as_vector(tree))[0]
 
-    def advance(
-        carry: tuple[_Iterate, _Iterate, Array], _: None
-    ) -> tuple[tuple[_Iterate, _Iterate, Array], None]:
+    def advance(carry: tuple[_Iterate, _Iterate, Array], unused: None) -> tuple[tuple[_Iterate, _Iterate, Array], None]:
         last, best, _ = carry
         # Adam's square root has no derivative where the gradient is exactly zero.
         live = last.gradient != 0

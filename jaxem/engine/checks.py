@@ -58,11 +58,7 @@ def check_columns(rows: Rows, survey: Survey, *, need_start: bool) -> None:
                 raise ValueError(
                     f"{name} column {column} is so small that its squares underflow {rows.dtype}. Rescale it."
                 )
-            if (
-                need_start
-                and not len(values)
-                and np.isnan(np.asarray(leaf).reshape(rows.size, -1)[:, column]).all()
-            ):
+            if need_start and not len(values) and np.isnan(np.asarray(leaf).reshape(rows.size, -1)[:, column]).all():
                 raise ValueError(f"{name} column {column} is missing in every row. Leave it out.")
 
 
@@ -112,9 +108,7 @@ def probe_hooks(problem: Problem, params: Params) -> Probe:
         row = jax.tree.map(lambda leaf: leaf[0], problem.survey.sample)
         total += _scalar("log_joint", remainder, params, row, jnp.zeros((), jnp.int32))
         if problem.model.init is None:
-            overrun = _overruns(
-                lambda params, z: remainder(params, row, z), params, problem.model.latent.num_values
-            )
+            overrun = _overruns(lambda params, z: remainder(params, row, z), params, problem.model.latent.num_values)
     if log_prior is not None:
         total += _scalar("log_prior", log_prior, params)
     return total, overrun
@@ -148,11 +142,9 @@ def _overruns(score: Callable[[Params, Array], Array], params: Params, num_value
     for i, (path, leaf) in enumerate(trees.by_path(params).items()):
         if leaf.ndim and len(leaf) < num_values and jnp.issubdtype(leaf.dtype, jnp.floating):
             padding = jnp.full((num_values - len(leaf), *leaf.shape[1:]), jnp.nan, leaf.dtype)
-            longer = structure.unflatten([*leaves[:i], jnp.concatenate([leaf, padding]), *leaves[i + 1 :]])
+            longer = jax.tree.unflatten(structure, [*leaves[:i], jnp.concatenate([leaf, padding]), *leaves[i + 1 :]])
             try:
-                before, after = (
-                    jnp.isnan(jax.vmap(score, (None, 0))(each, ends)) for each in (params, longer)
-                )
+                before, after = (jnp.isnan(jax.vmap(score, (None, 0))(each, ends)) for each in (params, longer))
             except (TypeError, ValueError):
                 continue  # Its length matters to the function, so that axis is not indexed by z.
             if after.shape == (2,):
@@ -188,9 +180,7 @@ def refuse_start(problem: Problem, params: Params, evidence: Array) -> None:
     where = f"row {row}" + (f" and {bad.sum() - 1} more" if bad.sum() > 1 else "")
     hint = "".join(
         f" {trees.name('init', path)} has an entry on the boundary of its constraint."
-        for (path, leaf), constraint in zip(
-            trees.by_path(params).items(), problem.space.constraints, strict=True
-        )
+        for (path, leaf), constraint in zip(trees.by_path(params).items(), problem.space.constraints, strict=True)
         if constraint.on_boundary(leaf).any()
     )
     if values[row] == -np.inf:

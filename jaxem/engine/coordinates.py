@@ -49,9 +49,7 @@ class Space:
         return self._names_where(self.held)
 
     def _names_where(self, flags: tuple[bool, ...]) -> frozenset[str]:
-        return frozenset(self.names) - {
-            name for name, flag in zip(self.names, flags, strict=True) if not flag
-        }
+        return frozenset(self.names) - {name for name, flag in zip(self.names, flags, strict=True) if not flag}
 
 
 def make_space(model: Model, params: Params, fixed: Any) -> Space:
@@ -66,24 +64,16 @@ def make_space(model: Model, params: Params, fixed: Any) -> Space:
         held.append(bool(known and mask.all()))
         masks.append(None if known and (mask.all() or not mask.any()) else jnp.asarray(mask))
     names = tuple(path[0] if path else "" for path in trees.by_path(params))
-    return Space(
-        tuple(masks), tuple(held), tuple(constraint or Constraint() for constraint in constraints), names
-    )
+    return Space(tuple(masks), tuple(held), tuple(constraint or Constraint() for constraint in constraints), names)
 
 
 def _as_mask(value: Any, shape: tuple[int, ...], argument: str) -> Any:
     mask = as_array(value, argument)
     if mask.dtype != bool:
-        raise ValueError(
-            f"{argument} must be boolean, True where an entry is held, but has type {mask.dtype}."
-        )
-    if mask.ndim and (
-        mask.ndim != len(shape) or any(m not in (1, n) for m, n in zip(mask.shape, shape, strict=True))
-    ):
+        raise ValueError(f"{argument} must be boolean, True where an entry is held, but has type {mask.dtype}.")
+    if mask.ndim and (mask.ndim != len(shape) or any(m not in (1, n) for m, n in zip(mask.shape, shape, strict=True))):
         raise ValueError(f"{argument} has shape {mask.shape}, but the parameter has shape {shape}.")
-    return (
-        jnp.broadcast_to(mask, shape) if trees.is_traced(mask) else np.broadcast_to(np.asarray(mask), shape)
-    )
+    return jnp.broadcast_to(mask, shape) if trees.is_traced(mask) else np.broadcast_to(np.asarray(mask), shape)
 
 
 class Chart:
@@ -115,7 +105,7 @@ class Chart:
         for i, pinned in self._pinned.items():
             value = self._space.constraints[i].from_free(parts[i], leaves[i], self._space.masks[i])
             leaves[i] = jnp.where(pinned, leaves[i], value)
-        return self._structure.unflatten(leaves)
+        return jax.tree.unflatten(self._structure, leaves)
 
     def pull_back(self, coordinates: Array, gradient: Params) -> Array:
         """Turn a gradient in the parameters into one in the coordinates."""
@@ -129,7 +119,7 @@ class Chart:
     @property
     def movable(self) -> Array:
         """Mark the coordinates that may change."""
-        return self.interior(self._structure.unflatten(self._anchor))
+        return self.interior(jax.tree.unflatten(self._structure, self._anchor))
 
     def interior(self, params: Params) -> Array:
         """Mark the movable coordinates that `params` has off the boundary."""
@@ -146,9 +136,7 @@ class Chart:
     def resolution(self) -> Array:
         """The change in each coordinate that rounding alone can cause."""
         parts = self._split(self.origin)
-        scaled = self._gather(
-            lambda i, constraint, mask: constraint.resolution(self._anchor[i], parts[i], mask)
-        )
+        scaled = self._gather(lambda i, constraint, mask: constraint.resolution(self._anchor[i], parts[i], mask))
         return jnp.finfo(self._dtype).eps * scaled
 
     @property
@@ -165,7 +153,7 @@ class Chart:
         """Arrange coordinates like the parameters, with zeros for held leaves."""
         parts = self._split(coordinates)
         leaves = [parts.get(i, jnp.zeros(leaf.shape, self._dtype)) for i, leaf in enumerate(self._anchor)]
-        return self._structure.unflatten(leaves)
+        return jax.tree.unflatten(self._structure, leaves)
 
     def as_vector(self, tree: Params) -> Array:
         """Undo `as_tree`."""
@@ -179,9 +167,7 @@ class Chart:
             else jnp.zeros_like(self._anchor[i])
             for i in self._present
         ]
-        return jnp.concatenate(
-            [jnp.zeros(0, self._dtype)] + [part.ravel().astype(self._dtype) for part in parts]
-        )
+        return jnp.concatenate([jnp.zeros(0, self._dtype)] + [part.ravel().astype(self._dtype) for part in parts])
 
     def _split(self, coordinates: Array) -> dict[int, Array]:
         ends = np.cumsum([self._anchor[i].size for i in self._present], dtype=int)

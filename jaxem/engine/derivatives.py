@@ -25,9 +25,7 @@ _NEAR = 1e-2
 
 @functools.partial(jax.jit, static_argnames="callback")
 @full_precision
-def run(
-    problem: Problem, settings: Settings, search: Search, key: Array, callback: Callback | None
-) -> Result:
+def run(problem: Problem, settings: Settings, search: Search, key: Array, callback: Callback | None) -> Result:
     """Run a search to its end."""
     observe = None if callback is None else functools.partial(_report, callback)
     if settings.textbook:
@@ -43,9 +41,9 @@ def run(
 
 def _through_steps(problem: Problem, settings: Settings, search: Search, observe: Observer | None) -> Result:
     """Scan over the steps. Each is recomputed on the way back, so only the parameters are stored."""
-    run, index = search.run, search.index
+    run, index = search.run, search.number
     if search.num_runs > 1:
-        index = without_derivatives(lambda: _finish(problem, settings, search, observe)[1].index)
+        index = without_derivatives(lambda: _finish(problem, settings, search, observe)[1].number)
         start = jax.tree.map(lambda leaf: leaf[index], search.starts)
         run = trees.select(index == 0, run, driver.begin(problem, settings, problem.inward(start), None))
         observe = None
@@ -68,12 +66,12 @@ def _at_the_maximum(
 ) -> Result:
     """Find the maximum with no derivatives, then give it those of the equation that it solves."""
     best, result = without_derivatives(lambda: _find_maximum(problem, settings, search, key, observe))
-    start = jax.tree.map(lambda leaf: leaf[best.index], search.starts)
+    start = jax.tree.map(lambda leaf: leaf[best.number], search.starts)
     valid = (best.status == Status.CONVERGED) & (best.distance < _NEAR)
     params = at_maximum(problem, best.point.params, problem.inward(start), valid)
     objective = differentiated_as(result.objective, expect(problem, params, settled=True).objective)
     last = jnp.arange(len(result.history)) == best.steps
-    source = objective + sum(leaf.sum() for leaf in jax.tree.leaves(start)).astype(objective.dtype)
+    source = sum((leaf.sum().astype(objective.dtype) for leaf in jax.tree.leaves(start)), objective)
     history = jnp.where(last, objective, linear.without_derivative(result.history, source))
     return dataclasses.replace(
         result,
@@ -102,9 +100,7 @@ def _find_maximum(
     return lax.while_loop(lambda carry: carry[4], attempt, carry)[1:3]
 
 
-def _finish(
-    problem: Problem, settings: Settings, search: Search, observe: Observer | None
-) -> tuple[Search, Outcome]:
+def _finish(problem: Problem, settings: Settings, search: Search, observe: Observer | None) -> tuple[Search, Outcome]:
     search = searching.proceed(problem, settings, search, jnp.iinfo(jnp.int32).max, observe)
     return search, searching.winner(problem, search)
 
@@ -114,6 +110,4 @@ def _report(callback: Callback, problem: Problem, run: Run) -> None:
         if step > 0:
             callback(Progress(int(step), float(objective), params))
 
-    jax.debug.callback(
-        tell, *lax.stop_gradient((run.steps, run.point.objective, problem.outward(run.point.params)))
-    )
+    jax.debug.callback(tell, *lax.stop_gradient((run.steps, run.point.objective, problem.outward(run.point.params))))

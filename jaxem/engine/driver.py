@@ -69,18 +69,14 @@ class Run(NamedTuple):
     course: Course | None
 
 
-def begin(
-    problem: Problem, settings: Settings, params: Params, optimizer_state: OptimizerState | None
-) -> Run:
+def begin(problem: Problem, settings: Settings, params: Params, optimizer_state: OptimizerState | None) -> Run:
     """Return a run that is about to evaluate `params`."""
     dtype = problem.rows.dtype
     chart = Chart(problem.space, params, dtype)
     if problem.optimizer is not None and optimizer_state is None:
         optimizer_state = start_optimizer(problem.optimizer, chart)
     lowest, counts = jnp.full((), -jnp.inf, dtype), jnp.zeros(problem.model.latent.num_values, dtype)
-    point = Point(
-        params, lowest, lowest, jnp.zeros((), dtype), counts, optimizer_state, params, optimizer_state
-    )
+    point = Point(params, lowest, lowest, jnp.zeros((), dtype), counts, optimizer_state, params, optimizer_state)
     zeros = jnp.zeros_like(chart.origin)
     slope = Slope(zeros, zeros, zeros)
     course = Course(slope, acceleration.start(zeros), stopping.start(slope), jnp.array(False))
@@ -155,20 +151,16 @@ def _steer(
     first = ~jnp.isfinite(run.point.objective)
     gain = (expectation.objective - run.point.objective) / total
     rose = quasi_newton.improves(gain, noise / total, old, new) & _is_defined(update.params)
+    # Refusing a leap is always safe, so it gets less benefit of the doubt than the noise would allow.
+    rose &= gain >= -8 * problem.eps * (1 + jnp.abs(expectation.objective) / total)
     accepted = sound & (rose | ~course.leaping)
 
     if problem.model.latent.hard:
         # Assignments change by jumps, so there is no curvature to learn: compare the step with the objective.
-        distance = jnp.sqrt(
-            jnp.abs(new.gradient @ new.ascent) * total / (jnp.abs(expectation.objective) + noise)
-        )
+        distance = jnp.sqrt(jnp.abs(new.gradient @ new.ascent) * total / (jnp.abs(expectation.objective) + noise))
         # An emptied component can move with no gradient.
-        arrived = (new.ascent == 0).all() | (
-            (distance <= settings.tol) & (expectation.stats.counts > 0).all()
-        )
-        course = course._replace(
-            slope=new, watch=course.watch._replace(distance=jnp.where(arrived, 0, distance))
-        )
+        arrived = (new.ascent == 0).all() | ((distance <= settings.tol) & (expectation.stats.counts > 0).all())
+        course = course._replace(slope=new, watch=course.watch._replace(distance=jnp.where(arrived, 0, distance)))
         return accepted, course, update.params, arrived & ~on_edge & ~first, jnp.array(False)
 
     # An entry that has reached a boundary has left the coordinates.

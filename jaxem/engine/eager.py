@@ -88,9 +88,7 @@ def _finish(
         began = time.perf_counter()
         search = _proceed(problem, settings, search, budget)
         run = search.run
-        status, steps, index, objective = jax.device_get(
-            (run.status, run.steps, search.index, run.point.objective)
-        )
+        status, steps, index, objective = jax.device_get((run.status, run.steps, search.number, run.point.objective))
         seconds = time.perf_counter() - began
         bar.show(int(index), int(steps), float(objective))
         if callback is not None and steps > 0 and reported != (reported := (int(index), int(steps))):

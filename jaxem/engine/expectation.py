@@ -70,9 +70,7 @@ def expect(problem: Problem, params: Params, *, settled: bool = False) -> Expect
     return Expectation(objective, log_likelihood, lax.stop_gradient(noise), totals.stats)
 
 
-def q_gain(
-    problem: Problem, anchor: Params, stats: Statistics, params: Params | None
-) -> tuple[Array, Params]:
+def q_gain(problem: Problem, anchor: Params, stats: Statistics, params: Params | None) -> tuple[Array, Params]:
     """Return Q(params | anchor) - Q(anchor | anchor), prior included, and its gradient, per unit of weight.
 
     None stands for the anchor, where the gradient is also that of the objective.
@@ -81,8 +79,8 @@ def q_gain(
     params = anchor if params is None else params
 
     def summarized_part(params: Params) -> Array:
-        penalized = problem.form.q(params, stats) + stats.counts @ _offsets(problem, params)
-        return penalized + problem.log_prior(params)
+        penalized = stats.counts @ _offsets(problem, params) + problem.form.q(params, stats)
+        return problem.log_prior(params) + penalized
 
     gain, gradient = _value_and_grad(summarized_part, params)
     total = (gain - summarized_part(anchor), gradient)
@@ -94,9 +92,7 @@ def q_gain(
             posterior = _infer(problem, kernel.block(block.rows.data)[0] + before, block)
             possible = (posterior.probabilities > 0) & jnp.isfinite(before)
             # Batched LAPACK calls of the two evaluations would deadlock a CPU if they ran at once.
-            trial, possible = (
-                (params, possible) if at_anchor else lax.optimization_barrier((params, possible))
-            )
+            trial, possible = (params, possible) if at_anchor else lax.optimization_barrier((params, possible))
 
             def gain(after: Array) -> Array:
                 return (posterior.responsibilities * jnp.where(possible, after - before, 0)).sum()
@@ -107,9 +103,7 @@ def q_gain(
     return jax.tree.map(lambda leaf: leaf / problem.survey.total, total)
 
 
-def squared_scores(
-    problem: Problem, anchor: Params, params: Params, pull_back: Callable[[Params], Array]
-) -> Array:
+def squared_scores(problem: Problem, anchor: Params, params: Params, pull_back: Callable[[Params], Array]) -> Array:
     """Estimate the diagonal of the complete-data Fisher information, per unit of weight.
 
     With a random sign on each row's gradient, the square of a block's sum has the sum of the squares as its mean.
@@ -120,8 +114,9 @@ def squared_scores(
         x = block.rows.data
         scores = kernel.block(x)[0] + _remainder_scores(problem, anchor, block)
         posterior = _infer(problem, scores, block)
-        possible = (posterior.responsibilities > 0) & (scores > 0.1 * IMPOSSIBLE)
-        roots = jnp.sqrt(posterior.responsibilities) * _random_signs(problem.model.latent.num_values, block)
+        possible = (posterior.responsibilities > 1e-20) & (scores > 0.1 * IMPOSSIBLE)
+        roots = jnp.sqrt(jnp.maximum(posterior.responsibilities, 1e-20))
+        roots *= _random_signs(problem.model.latent.num_values, block)
         trial, possible = lax.optimization_barrier((params, possible))
 
         def probe(table: Array) -> Array:
@@ -152,9 +147,7 @@ def map_posterior(problem: Problem, params: Params, function: Callable[[Block, P
                 scores, evidence = posterior.scores + base[None], posterior.log_evidence + base
                 # A row outside the support has no posterior.
                 probabilities = jnp.where(jnp.isfinite(base)[None], posterior.probabilities, jnp.nan)
-                posterior = posterior._replace(
-                    scores=scores, log_evidence=evidence, probabilities=probabilities
-                )
+                posterior = posterior._replace(scores=scores, log_evidence=evidence, probabilities=probabilities)
             return function(block, posterior)
 
         return map_blocks(visit, problem.with_gaps(gaps).rows, _block_size(problem, kernel))
@@ -335,9 +328,7 @@ def _remainder_value_and_grad(
 
     def quickly() -> tuple[Array, Params]:
         value = reduce(latent.tabulate_all(remainder, params, x).astype(problem.rows.dtype))
-        return value, differentiate(
-            lambda params: latent.tabulate_all(remainder, params, x, for_gradient=True)
-        )[1]
+        return value, differentiate(lambda params: latent.tabulate_all(remainder, params, x, for_gradient=True))[1]
 
     return shortcut(regular, quickly, safely)
 
@@ -363,10 +354,7 @@ def _value_and_grad(function: Callable[[Params], Array], params: Params) -> tupl
 
 def _random_signs(num_values: int, block: Block) -> Array:
     """Return ±1, (K, B), from an integer hash: it compiles far faster than a random number generator."""
-    bits = (
-        block.positions.astype(jnp.uint32)[None] * num_values
-        + jnp.arange(num_values, dtype=jnp.uint32)[:, None]
-    )
+    bits = block.positions.astype(jnp.uint32)[None] * num_values + jnp.arange(num_values, dtype=jnp.uint32)[:, None]
     for multiplier in (0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35):
         bits = (bits ^ (bits >> 15)) * jnp.uint32(multiplier)
     return jnp.where(bits >> 31 > 0, 1, -1).astype(block.weights.dtype)

@@ -77,22 +77,20 @@ def fit(
     )
     problem = with_optimizer(problem, optimizer, optimizer_steps)
     settings = _settings(problem, max_steps, tol, accelerate)
-    key = as_key(key)
+    seed = as_key(key)
     optimizer_state = init.optimizer_state if isinstance(init, Result) and optimizer is not None else None
 
     # History comes in whole pages, so that another max_steps does not compile an eager fit anew.
     capacity = (max_steps // 1024 + 1) * 1024
-    derived, state, probe = _begin(
-        problem, settings, given, optimizer_state, key, complete, restarts, capacity
-    )
+    derived, state, probe = _begin(problem, settings, given, optimizer_state, seed, complete, restarts, capacity)
     problem = derived.with_data_of(problem)
     check_probe(model, probe)
-    if trees.is_traced((problem, state, probe, settings, key)):
+    if trees.is_traced((problem, state, probe, settings, seed)):
         history = state.history[: max_steps + 1]
         state = state._replace(history=history, best=state.best._replace(history=history))
-        result = derivatives.run(problem, settings, state, key, callback)
+        result = derivatives.run(problem, settings, state, seed, callback)
     else:
-        result = eager.run(problem, settings, state, key, callback, progress)
+        result = eager.run(problem, settings, state, seed, callback, progress)
         expected = Status.MAX_STEPS if settings.textbook or max_steps == 0 else Status.CONVERGED
         warn_of_bad_ending(result, expected=expected, components=model.form is not None)
     return result
@@ -104,10 +102,10 @@ def _settings(problem: Problem, max_steps: int, tol: Any, accelerate: bool) -> S
         tol = stopping.default_tolerance(dtype, problem.model.latent.hard)
     textbook = False
     if not trees.is_traced(tol):
-        if not isinstance(tol, Real | Array | np.ndarray) or np.ndim(tol) or not float(tol) >= 0:
+        if not isinstance(tol, Real | Array | np.ndarray) or getattr(tol, "ndim", 0) or not float(tol) >= 0:
             raise ValueError(f"tol must be a number that is not negative, but it is {tol!r}.")
         textbook, tol = float(tol) == 0, dtype.type(tol)
-    return Settings(np.int32(max_steps), tol, textbook, bool(accelerate) and not textbook)
+    return Settings(int(max_steps), tol, textbook, bool(accelerate) and not textbook)
 
 
 @functools.partial(jax.jit, static_argnums=(5, 6, 7))

@@ -33,7 +33,7 @@ def at_maximum(problem: Problem, found: Params, start: Params, valid: Array) -> 
     following = [s if held else f + (s - lax.stop_gradient(s)) for f, s, held, _ in pairs]
     ascended = plan(problem, found).ascended
     closed = [i for i, held in enumerate(space.held) if not held and not ascended[i]]
-    chart = Chart(space, structure.unflatten(anchor), dtype, ascended)
+    chart = Chart(space, jax.tree.unflatten(structure, anchor), dtype, ascended)
 
     def join(params: Params, free: Array) -> Array:
         leaves = jax.tree.leaves(params)
@@ -48,7 +48,7 @@ def at_maximum(problem: Problem, found: Params, start: Params, valid: Array) -> 
         leaves = list(anchor) if free is None else jax.tree.leaves(chart.params(free))
         for i, value in zip(closed, values, strict=True):
             leaves[i] = value
-        return structure.unflatten(leaves)
+        return jax.tree.unflatten(structure, leaves)
 
     def defect(unknowns: Array) -> Array:
         params, free = params_at(unknowns), split(unknowns)[1]
@@ -59,9 +59,7 @@ def at_maximum(problem: Problem, found: Params, start: Params, valid: Array) -> 
 
     def survey_equation() -> tuple[Array, Array]:
         """Return the curvature along each unknown, and which equations say nothing."""
-        information = squared_scores(
-            problem, found, found, lambda g: join(g, chart.pull_back(chart.origin, g))
-        )
+        information = squared_scores(problem, found, found, lambda g: join(g, chart.pull_back(chart.origin, g)))
         information = jnp.where((information > 1e-30) & jnp.isfinite(information), information, 1)
         probe = jnp.cos(jnp.arange(root.size, dtype=dtype)) * lax.rsqrt(information)
         response = jnp.abs(jax.jvp(defect, (root,), (probe,))[1])
@@ -70,7 +68,9 @@ def at_maximum(problem: Problem, found: Params, start: Params, valid: Array) -> 
         return information * stiffer, response < 1e-20 * jnp.where(is_closed, jnp.abs(probe), 1)
 
     curvature, silent = without_derivatives(survey_equation)
-    start_unknowns = join(structure.unflatten(following), chart.locate(structure.unflatten(following)))
+    start_unknowns = join(
+        jax.tree.unflatten(structure, following), chart.locate(jax.tree.unflatten(structure, following))
+    )
 
     def residual(unknowns: Array) -> Array:
         # A fit that stopped short still depends on its start, which must then get NaN too.

@@ -26,9 +26,7 @@ from jaxem.trees import PyTree
 RowFunction = Callable[[Problem, Params, Block, Posterior], PyTree]
 
 
-def log_likelihood(
-    model: Model, params: Params, data: Any, *, weights: Any = None, labels: Any = None
-) -> Array:
+def log_likelihood(model: Model, params: Params, data: Any, *, weights: Any = None, labels: Any = None) -> Array:
     """Return log p(x) for each row, (N,), or log p(x, z) where z is labelled.
 
     With `weights` each value is multiplied by its row's, so that they sum to a fit's `log_likelihood`.
@@ -125,9 +123,7 @@ def _probabilities(problem: Problem, params: Params, block: Block, posterior: Po
 
 
 def _mode(problem: Problem, params: Params, block: Block, posterior: Posterior) -> Array:
-    return jnp.where(jnp.isfinite(posterior.log_evidence), first_maximum(posterior.scores), -1).astype(
-        jnp.int32
-    )
+    return jnp.where(jnp.isfinite(posterior.log_evidence), first_maximum(posterior.scores), -1).astype(jnp.int32)
 
 
 def _filled(problem: Problem, params: Params, block: Block, posterior: Posterior) -> PyTree:

@@ -51,9 +51,7 @@ def take_in(
     rows, given = as_rows(model, data, weights, labels, posterior), as_params(params, argument)
     num_values, own_start = model.latent.num_values, not jax.tree.leaves(given)
     if own_start and (model.init is None or argument != "init"):
-        raise ValueError(
-            f"{argument} is needed" + ": this model has no start of its own." * (argument == "init")
-        )
+        raise ValueError(f"{argument} is needed" + ": this model has no start of its own." * (argument == "init"))
     if own_start and model.form is not None and num_values > rows.size:
         raise ValueError(f"data has {rows.size} rows, too few to start {num_values:,} components from.")
 
@@ -90,7 +88,7 @@ def take_in(
         if num_runs:
             check_value(leaves[-1], constraint, held, trees.name(argument, path))
     problem = Problem(model, dataclasses.replace(rows, gaps=gaps), survey, space)
-    return Intake(problem, jax.tree.structure(given).unflatten(leaves), not missing)
+    return Intake(problem, jax.tree.unflatten(jax.tree.structure(given), leaves), not missing)
 
 
 def with_optimizer(problem: Problem, optimizer: Any, optimizer_steps: int) -> Problem:
@@ -119,7 +117,7 @@ def _own_shapes(model: Model, structure: Any, leaves: tuple[Any, ...], dtype: np
         summary = model.form and model.form.summarize(survey, model.latent.num_values)
         return call_init(model, jax.random.key(0), Rows(survey.sample, dtype=dtype), {}, summary)
 
-    return jax.eval_shape(start, structure.unflatten(jax.ShapeDtypeStruct(*leaf) for leaf in leaves))
+    return jax.eval_shape(start, jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(*leaf) for leaf in leaves]))
 
 
 def _conform(given: Params, shapes: Params, argument: str) -> Params:
@@ -135,4 +133,4 @@ def _conform(given: Params, shapes: Params, argument: str) -> Params:
             name = trees.name(argument, path)
             raise ValueError(f"{name} has shape {leaf.shape}, but this model and data need shape {shape}.")
         leaves.append(leaf if leaf.shape == shape else leaf.reshape(shape))
-    return jax.tree.structure(given).unflatten(leaves)
+    return jax.tree.unflatten(jax.tree.structure(given), leaves)

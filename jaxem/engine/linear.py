@@ -3,8 +3,11 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
+
+from jaxem.tracing import differentiated_as
 
 LinearMap = Callable[[Array], Array]
 
@@ -26,7 +29,15 @@ def at_root(residual: LinearMap, root: Array, scale: Array, valid: Array) -> Arr
         scaled = lax.custom_linear_solve(lambda v: scale * jacobian(v / scale), scale * target, solve, solve)
         return scaled / scale
 
-    return lax.custom_root(residual, root, lambda _, root: root, tangent_solve)
+    def stay(residual: LinearMap, root: Array) -> Array:
+        if jax.__version_info__ >= (0, 11):
+            return root
+        # Inside a scan, jax 0.10 drops a custom derivative once it has used it, and a second derivative would
+        # silently be that of this function. A Newton step of length zero has the right one.
+        value, jacobian = jax.linearize(residual, lax.stop_gradient(root))
+        return root - tangent_solve(jacobian, jnp.where(valid, value - lax.stop_gradient(value), 0))
+
+    return differentiated_as(root, lax.custom_root(residual, root, stay, tangent_solve))
 
 
 def without_derivative(value: Array, source: Array) -> Array:
@@ -50,7 +61,7 @@ class _Iteration(NamedTuple):
     probe: Array
     directions: Array
     images: Array
-    count: Array
+    products: Array
 
 
 def _solve(product: LinearMap, target: Array, valid: Array) -> Array:
@@ -63,7 +74,7 @@ def _solve(product: LinearMap, target: Array, valid: Array) -> Array:
 
     def going(state: _Iteration) -> Array:
         sound = jnp.linalg.norm(state.solution) < eps**-0.75
-        return valid & sound & (jnp.linalg.norm(state.residual) > eps**0.7) & (state.count < _MAX_PRODUCTS)
+        return valid & sound & (jnp.linalg.norm(state.residual) > eps**0.7) & (state.products < _MAX_PRODUCTS)
 
     def improve(state: _Iteration) -> _Iteration:
         direction, image = state.probe, product(state.probe)
@@ -77,14 +88,14 @@ def _solve(product: LinearMap, target: Array, valid: Array) -> Array:
         share = image @ state.residual
         residual = state.residual - share * image
         stagnant = jnp.abs(share) < 1e-2 * jnp.linalg.norm(residual)
-        slot = state.count % memory
+        slot = state.products % memory
         return _Iteration(
             solution=state.solution + share * direction,
             residual=residual,
             probe=jnp.where(stagnant, image, residual),
             directions=state.directions.at[slot].set(direction),
             images=state.images.at[slot].set(image),
-            count=jnp.where(fresh, state.count + 1, _MAX_PRODUCTS),
+            products=jnp.where(fresh, state.products + 1, _MAX_PRODUCTS),
         )
 
     table = jnp.zeros((memory, target.size), target.dtype)

@@ -80,9 +80,7 @@ def maximize(
         position = _as_maximum(hill, climb.position) if differentiable else climb.position
     else:
         assert optimizer_state is not None
-        climb, optimizer_state = ascent.follow(
-            hill, problem.optimizer, optimizer_state, problem.optimizer_steps
-        )
+        climb, optimizer_state = ascent.follow(hill, problem.optimizer, optimizer_state, problem.optimizer_steps)
         position = climb.position
 
     # The way into coordinates and back would round parameters that have not moved.
@@ -117,29 +115,22 @@ def closed_form(problem: Problem, params: Params, stats: Statistics) -> ClosedFo
         new = returned.get(path)
         if new is not None and jnp.size(new) != old.size:
             raise ValueError(
-                f"maximize returned shape {jnp.shape(new)} for {trees.name('params', path)}, which has shape {old.shape}."
+                f"maximize returned shape {jnp.shape(new)} for {trees.name('params', path)}, not its {old.shape}."
             )
         ignored = (
-            new is not None
-            and new is not old
-            and is_touched
-            and not (heeds_held and path[:1] and path[0] in names)
+            new is not None and new is not old and is_touched and not (heeds_held and path[:1] and path[0] in names)
         )
         doubtful |= ignored or (is_touched and not held)
         replaced.append(new is not None and not is_touched)
         leaves.append(jnp.asarray(new, old.dtype).reshape(old.shape) if replaced[-1] else old)
-    ascended = tuple(
-        not held and (doubtful or not done) for held, done in zip(space.held, replaced, strict=True)
-    )
-    return ClosedForm(jax.tree.structure(params).unflatten(leaves), tuple(replaced), ascended)
+    ascended = tuple(not held and (doubtful or not done) for held, done in zip(space.held, replaced, strict=True))
+    return ClosedForm(jax.tree.unflatten(jax.tree.structure(params), leaves), tuple(replaced), ascended)
 
 
 def plan(problem: Problem, params: Params) -> ClosedForm:
     """Return which leaves the closed form replaces and which are ascended, without computing anything."""
     sampled, plans = problem.on_sample(), []
-    jax.eval_shape(
-        lambda: plans.append(closed_form(sampled, params, expect(sampled, params, settled=True).stats))
-    )
+    jax.eval_shape(lambda: plans.append(closed_form(sampled, params, expect(sampled, params, settled=True).stats)))
     return plans[0]._replace(params=params)
 
 
@@ -149,9 +140,7 @@ def with_implied_constraints(problem: Problem, params: Params) -> Problem:
     if problem.model.maximize is None or Constraint() not in space.constraints:
         return problem
     pairs = zip(space.constraints, plan(problem, params).replaced, strict=True)
-    constraints = tuple(
-        Undeclared() if replaced and each == Constraint() else each for each, replaced in pairs
-    )
+    constraints = tuple(Undeclared() if replaced and each == Constraint() else each for each, replaced in pairs)
     return dataclasses.replace(problem, space=dataclasses.replace(space, constraints=constraints))
 
 

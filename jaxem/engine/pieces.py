@@ -33,9 +33,7 @@ def step(
     optimizer_steps: int = 10,
 ) -> Params:
     """Return the parameters after one textbook step. The arguments are those of `fit`; an optimizer starts afresh."""
-    problem, params, _ = intake.take_in(
-        model, params, data, weights=weights, labels=labels, fixed=fixed, num_runs=1
-    )
+    problem, params, _ = intake.take_in(model, params, data, weights=weights, labels=labels, fixed=fixed, num_runs=1)
     return _take_step(intake.with_optimizer(problem, optimizer, optimizer_steps), params)
 
 

@@ -28,7 +28,7 @@ class Memory(NamedTuple):
     falls: Array
     ascent_falls: Array
     inverse_curvatures: Array
-    count: Array
+    written: Array
 
 
 def empty(like: Array) -> Memory:
@@ -43,9 +43,7 @@ def forget(memory: Memory, condition: Array) -> Memory:
     return memory._replace(inverse_curvatures=jnp.where(condition, 0, memory.inverse_curvatures))
 
 
-def remember(
-    memory: Memory, old: Slope, new: Slope, wanted: Array, least: float = 0.0
-) -> tuple[Memory, Array]:
+def remember(memory: Memory, old: Slope, new: Slope, wanted: Array, least: float = 0.0) -> tuple[Memory, Array]:
     """Record a step if it is `wanted`. Also say whether the slope along it fell by more than the share `least`.
 
     If it did not, the function is straight or convex there. The pair is then damped so that the next step along
@@ -62,17 +60,15 @@ def remember(
     fall, ascent_fall = fall + damping * old.gradient, ascent_fall + damping * old.ascent
     pair = (step, fall, ascent_fall, 1 / (curvature + damping * slope))
     wanted &= (pair[3] > 0) & trees.all_finite((pair[3], fall @ ascent_fall))
-    slot = memory.count % len(memory.steps)
-    tables = [
-        ring.at[slot].set(jnp.where(wanted, new, ring[slot])) for ring, new in zip(memory, pair, strict=False)
-    ]
-    return Memory._make([*tables, memory.count + wanted]), concave
+    slot = memory.written % len(memory.steps)
+    tables = [ring.at[slot].set(jnp.where(wanted, new, ring[slot])) for ring, new in zip(memory, pair, strict=False)]
+    return Memory._make([*tables, memory.written + wanted]), concave
 
 
 def direction(memory: Memory, slope: Slope, rescale: bool = False) -> Array:
     """Return the estimated step to the maximum. With `rescale`, P is trusted only up to a factor."""
     size = len(memory.steps)
-    newest_first = (memory.count - 1 - jnp.arange(size)) % size
+    newest_first = (memory.written - 1 - jnp.arange(size)) % size
 
     def peel(carry: tuple[Array, Array], i: Array) -> tuple[tuple[Array, Array], Array]:
         gradient, ascent = carry
@@ -81,9 +77,7 @@ def direction(memory: Memory, slope: Slope, rescale: bool = False) -> Array:
 
     def rebuild(step: Array, entry: tuple[Array, Array]) -> tuple[Array, None]:
         i, share = entry
-        return step + (share - memory.inverse_curvatures[i] * (memory.falls[i] @ step)) * memory.steps[
-            i
-        ], None
+        return step + (share - memory.inverse_curvatures[i] * (memory.falls[i] @ step)) * memory.steps[i], None
 
     (_, step), shares = lax.scan(peel, (slope.gradient, slope.ascent), newest_first)
     if rescale:

@@ -130,9 +130,7 @@ def _as_block(rows: Rows, stand_in: PyTree, positions: Array, first_new: Array |
     if rows.weights is not None:
         # A weight of zero would not cancel an infinity. Other such rows stay, for derivatives in the weights.
         keep = (rows.weights != 0) | (jnp.abs(as_matrix(data, rows.dtype)) < _LARGEST_TAME_ENTRY).all(1)
-        data = jax.tree.map(
-            lambda x, other: jnp.where(trees.along_rows(keep, x), x, other[None]), data, stand_in
-        )
+        data = jax.tree.map(lambda x, other: jnp.where(trees.along_rows(keep, x), x, other[None]), data, stand_in)
     if rows.origin is not None:
         data = jax.tree.map(lambda x, origin: x - origin[None], data, rows.origin)
     weights = jnp.where(positions >= first_new, rows.row_weights, 0)

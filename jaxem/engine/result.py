@@ -36,8 +36,8 @@ _ADVICE = {
 
 _FLAGS = {
     "emptied": "got no data and kept their last parameters. Use fewer components or another start.",
-    "collapsed": "collapsed and rest on the variance floor: their rows are too few, repeated or collinear. "
-    "Use fewer components, covariance='diag' or a prior.",
+    "collapsed": "collapsed and rest on a floor: their rows are too few, repeated, collinear or separable. "
+    "Use fewer components, a prior, or for a Gaussian covariance='diag'.",
     "duplicated": "are identical to another. The data support fewer components.",
 }
 
@@ -92,11 +92,7 @@ class Result:
         return self.status == np.int32(Status.CONVERGED)
 
     def __repr__(self) -> str:
-        if (
-            not isinstance(self.status, Array | np.ndarray | np.generic)
-            or trees.is_traced(self)
-            or self.status.ndim
-        ):
+        if not isinstance(self.status, Array | np.ndarray | np.generic) or trees.is_traced(self) or self.status.ndim:
             return f"Result(status={self.status!r}, log_likelihood={self.log_likelihood!r}, params={self.params!r})"
         lines = [
             f"{Status(int(self.status)).name} after {int(self.num_steps)} steps",
@@ -124,9 +120,7 @@ def warn_of_bad_ending(result: Result, *, expected: Status, components: bool) ->
     status = Status(int(result.status))
     causes = []
     if status != expected and status in _ADVICE:
-        causes.append(
-            f"The fit ended with {status.name} after {int(result.num_steps)} steps: {_ADVICE[status]}"
-        )
+        causes.append(f"The fit ended with {status.name} after {int(result.num_steps)} steps: {_ADVICE[status]}")
     if components or causes:
         causes += [f"Components {which} {_FLAGS[flag]}" for flag, which in _flagged(result).items()]
     if causes:

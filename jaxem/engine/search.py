@@ -29,7 +29,7 @@ class Outcome(NamedTuple):
     steps: Array
     status: Array
     history: Array
-    index: Array
+    number: Array
     distance: Array
 
 
@@ -42,7 +42,7 @@ class Search(NamedTuple):
     run: Run
     history: Array
     floor: Array
-    index: Array
+    number: Array
     best: Outcome
     starts: Params
 
@@ -83,7 +83,7 @@ def proceed(
 
     def finish_run(carry: tuple[Search, Array]) -> tuple[Search, Array]:
         search, budget = lax.while_loop(going, step, carry)
-        more = (search.run.status != RUNNING) & (search.index + 1 < search.num_runs)
+        more = (search.run.status != RUNNING) & (search.number + 1 < search.num_runs)
         return trees.select(more, _next_run(problem, settings, search), search), budget
 
     carry = (search, jnp.asarray(budget, jnp.int32))
@@ -98,18 +98,14 @@ def outcome(run: Run, history: Array, index: Array) -> Outcome:
 
 def winner(problem: Problem, search: Search) -> Outcome:
     """Return the better of the last run and the best before it. A tie goes to the earlier."""
-    old, new = search.best, outcome(search.run, search.history, search.index)
+    old, new = search.best, outcome(search.run, search.history, search.number)
     old_rank, new_rank = _rank(problem, old), _rank(problem, new)
     higher = new.point.objective > old.point.objective + 4 * jnp.maximum(old.point.noise, new.point.noise)
     escaping = jnp.isfinite(search.floor)
-    better = jnp.where(
-        escaping, higher & (new_rank >= 2), (new_rank > old_rank) | ((new_rank == old_rank) & higher)
-    )
+    better = jnp.where(escaping, higher & (new_rank >= 2), (new_rank > old_rank) | ((new_rank == old_rank) & higher))
     # An escape that ran out of steps leaves it open whether there is a way up.
     undecided = escaping & (new.status == Status.MAX_STEPS)
-    return trees.select(
-        better, new, old._replace(status=jnp.where(undecided, jnp.int32(Status.STALLED), old.status))
-    )
+    return trees.select(better, new, old._replace(status=jnp.where(undecided, jnp.int32(Status.STALLED), old.status)))
 
 
 def may_be_saddle(status: Array, duplicated: Array, objective: Array, floor: Array) -> Array:
@@ -126,10 +122,8 @@ def escape(
     """
     nearby = starts.perturb(problem, best.point.params, jax.random.fold_in(typed_key(key), attempt)[None])
     run = driver.begin(problem, settings, _nth(nearby, 0), None)._replace(steps=best.steps)
-    run = run._replace(
-        status=jnp.where(best.steps < settings.max_steps, RUNNING, Status.MAX_STEPS).astype(jnp.int32)
-    )
-    return Search(run, best.history, best.point.objective, search.index, best, search.starts)
+    run = run._replace(status=jnp.where(best.steps < settings.max_steps, RUNNING, Status.MAX_STEPS).astype(jnp.int32))
+    return Search(run, best.history, best.point.objective, search.number, best, search.starts)
 
 
 def describe(problem: Problem, best: Outcome, stacked: Params) -> Result:
@@ -138,7 +132,7 @@ def describe(problem: Problem, best: Outcome, stacked: Params) -> Result:
     emptied = point.counts <= jnp.maximum(smallest_count(point.counts.dtype), 1e-10 * point.counts.sum())
     moved = jnp.array([(leaf != 0).any() for leaf in jax.tree.leaves(problem.rows.origin)], bool).any()
     return Result(
-        params=problem.restore(point.params, _nth(stacked, best.index)),
+        params=problem.restore(point.params, _nth(stacked, best.number)),
         log_likelihood=jnp.where(moved, jnp.nan, point.log_likelihood),
         objective=point.objective,
         history=best.history,
@@ -156,9 +150,9 @@ def _nth(stacked: Params, index: Array | int) -> Params:
 
 
 def _next_run(problem: Problem, settings: Settings, search: Search) -> Search:
-    run = driver.begin(problem, settings, problem.inward(_nth(search.starts, search.index + 1)), None)
+    run = driver.begin(problem, settings, problem.inward(_nth(search.starts, search.number + 1)), None)
     history = jnp.full_like(search.history, jnp.nan)
-    return search._replace(run=run, history=history, index=search.index + 1, best=winner(problem, search))
+    return search._replace(run=run, history=history, number=search.number + 1, best=winner(problem, search))
 
 
 def _collapsed(problem: Problem, point: Point) -> Array:

@@ -46,15 +46,13 @@ def make_starts(problem: Problem, given: Params, complete: bool, key: Array, cou
         start = call_init(problem.model, key, rows, given, problem.summary)
         known = trees.by_path(given)
         leaves = [known.get(path, leaf) for path, leaf in trees.by_path(start).items()]
-        return jax.tree.structure(start).unflatten(leaves)
+        return jax.tree.unflatten(jax.tree.structure(start), leaves)
 
     if not jax.tree.leaves(given):
         # The first key does not depend on the count, so more restarts never give a worse fit.
         keys = jnp.concatenate([key[None], jax.random.split(key, count - 1)]) if count > 1 else key[None]
         stacked = lax.map(functools.partial(own_start, given), keys)
-        return jax.vmap(functools.partial(_keep_held, problem, jax.tree.map(lambda leaf: leaf[0], stacked)))(
-            stacked
-        )
+        return jax.vmap(functools.partial(_keep_held, problem, jax.tree.map(lambda leaf: leaf[0], stacked)))(stacked)
     first = given if complete else own_start(given, key)
     if count == 1:
         return _stack_one(first)
@@ -69,34 +67,26 @@ def perturb(problem: Problem, params: Params, keys: Array, farthest: float = 1) 
     Unconstrained entries move by up to `farthest` times that.
     """
     chart = Chart(problem.space, params, problem.rows.dtype)
-    information = information_of(problem, chart, params) * problem.model.latent.num_values
-    spread = jnp.where(information > 1e-20, lax.rsqrt(information), 0)
+    pull_back = functools.partial(chart.pull_back, chart.origin)
+    information = squared_scores(problem.on_sample(), params, params, pull_back) * problem.model.latent.num_values
+    spread = jnp.where(information > 1e-20, lax.rsqrt(jnp.maximum(information, 1e-20)), 0)
     # Matrices have so many entries that they would drown the rest.
     spread = jnp.where(chart.inward != 0, jnp.minimum(spread, 0.5), spread) * chart.dilution
 
     def move(key: Array) -> Params:
-        draws = jax.random.normal(key, (spread.size + 1,), spread.dtype)
-        reach = jnp.where(
-            (chart.inward == 0) & (chart.dilution == 1), farthest ** jax.nn.sigmoid(2 * draws[0]), 1
-        )
+        draws = jax.random.normal(key, (spread.size + 1,), jnp.float32).astype(spread.dtype)
+        reach = jnp.where((chart.inward == 0) & (chart.dilution == 1), farthest ** jax.nn.sigmoid(2 * draws[0]), 1)
         return chart.params(chart.origin + reach * spread * draws[1:])
 
     return jax.vmap(move)(keys)
-
-
-def information_of(problem: Problem, chart: Chart, params: Params) -> Array:
-    """Estimate the Fisher information of each coordinate per unit of weight, from the survey's sample."""
-    sampled = problem.on_sample()
-    return lax.stop_gradient(
-        squared_scores(sampled, params, params, functools.partial(chart.pull_back, chart.origin))
-    )
 
 
 def _keep_held(problem: Problem, first: Params, other: Params) -> Params:
     """Give a later start the held values of the first. A partly held leaf is taken whole: it has constraints."""
     leaves, structure = jax.tree.flatten(first)
     space = problem.space
-    return structure.unflatten(
+    return jax.tree.unflatten(
+        structure,
         [
             old
             if held or (mask is not None and constraint.event_ndim)
@@ -106,7 +96,7 @@ def _keep_held(problem: Problem, first: Params, other: Params) -> Params:
             for old, new, held, mask, constraint in zip(
                 leaves, jax.tree.leaves(other), space.held, space.masks, space.constraints, strict=True
             )
-        ]
+        ],
     )
 
 

@@ -85,9 +85,7 @@ def observe(
         trees.select((here.aim <= watch.current.aim) | (watch.age == 0), here, watch.current),
     )
     flat = current.objective - previous.objective <= 2 * noise
-    drift = gain_between(previous.slope, current.slope) > 0.1 * _WINDOW * jnp.minimum(
-        previous.aim, current.aim
-    )
+    drift = gain_between(previous.slope, current.slope) > 0.1 * _WINDOW * jnp.minimum(previous.aim, current.aim)
     full = watch.age + 1 >= _WINDOW
     idle = jnp.where(full, jnp.where(flat & ~drift, watch.idle + 1, 0), watch.idle)
     age = jnp.where(full, 0, watch.age + 1)

@@ -74,14 +74,11 @@ def coreset(rows: Rows, survey: Survey, size: int) -> Rows:
     if rows.size <= size:
         return whole(dataclasses.replace(rows, origin=None)).rows
     means, variances = (
-        as_matrix(jax.tree.map(lambda leaf: leaf[None], tree), rows.dtype)
-        for tree in (survey.means, survey.variances)
+        as_matrix(jax.tree.map(lambda leaf: leaf[None], tree), rows.dtype) for tree in (survey.means, survey.variances)
     )
 
     def importance(block: Block) -> Array:
-        squares = (as_matrix(block.rows.data, rows.dtype) - means) ** 2 / jnp.where(
-            variances > 0, variances, 1
-        )
+        squares = (as_matrix(block.rows.data, rows.dtype) - means) ** 2 / jnp.where(variances > 0, variances, 1)
         return 1 + jnp.where(jnp.isfinite(squares), squares, 0).mean(1)
 
     importances = map_blocks(importance, rows, block_size(rows.size, rows.num_columns))
@@ -107,6 +104,6 @@ def _draw(masses: Array, size: int) -> Array:
 def _like_observation(columns: Array, rows: Rows) -> PyTree:
     leaves, structure = jax.tree.flatten(rows.data)
     parts = jnp.split(columns, np.cumsum([leaf.size // rows.size for leaf in leaves])[:-1])
-    return structure.unflatten(
-        [part.reshape(leaf.shape[1:]) for part, leaf in zip(parts, leaves, strict=True)]
+    return jax.tree.unflatten(
+        structure, [part.reshape(leaf.shape[1:]) for part, leaf in zip(parts, leaves, strict=True)]
     )

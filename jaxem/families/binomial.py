@@ -29,9 +29,7 @@ class Binomial(Independent):
     def __post_init__(self) -> None:
         trials = np.asarray(self.num_trials)
         if trials.dtype.kind not in "iu" or trials.ndim > 1 or (trials < 1).any():
-            raise ValueError(
-                f"num_trials must be a positive integer, or one a column, but it is {self.num_trials!r}."
-            )
+            raise ValueError(f"num_trials must be a positive integer, or one a column, but it is {self.num_trials!r}.")
         object.__setattr__(self, "num_trials", tuple(trials.tolist()) if trials.ndim else int(trials))
 
     @property
@@ -45,9 +43,7 @@ class Binomial(Independent):
     def prepare(self, data: PyTree) -> PyTree:
         table = super().prepare(data)
         if isinstance(self.num_trials, tuple) and len(self.num_trials) != table.shape[1]:
-            raise ValueError(
-                f"num_trials is for {len(self.num_trials)} columns, but data has {table.shape[1]}."
-            )
+            raise ValueError(f"num_trials is for {len(self.num_trials)} columns, but data has {table.shape[1]}.")
         return table
 
     def supports(self, x: Array) -> Array:
@@ -89,16 +85,12 @@ class Binomial(Independent):
             return -x * log_or_zero(x / trials.T) - (trials.T - x) * log_or_zero(1 - x / trials.T)
 
         sizes = jnp.broadcast_to(trials, params["probs"].shape)
-        return self._two_products(params, setting, common)._replace(
-            cancellation=jnp.linalg.norm(sizes, axis=1)
-        )
+        return self._two_products(params, setting, common)._replace(cancellation=jnp.linalg.norm(sizes, axis=1))
 
     def log_prior(self, params: Params, summary: None) -> Array | float:
         if PRIOR_STRENGTH not in params:
             return 0.0
-        return (
-            0.5 * prior_strength(params) * (safe_log(params["probs"]) + safe_log(1 - params["probs"])).sum()
-        )
+        return 0.5 * prior_strength(params) * (safe_log(params["probs"]) + safe_log(1 - params["probs"])).sum()
 
     def q(self, params: Params, stats: Statistics) -> Array:
         sums = stats.values.sums
@@ -114,9 +106,7 @@ class Binomial(Independent):
         """Return the numbers of trials, (1, D) or (1, 1)."""
         return jnp.asarray(np.array(self.num_trials, dtype).reshape(1, -1))
 
-    def _two_products(
-        self, params: Params, setting: Setting, common: Callable[[Array], Array] | None = None
-    ) -> Kernel:
+    def _two_products(self, params: Params, setting: Setting, common: Callable[[Array], Array] | None = None) -> Kernel:
         # Failures are a feature of their own: as n - x in the product, two terms for log 0 would have to
         # cancel.
         probs = params["probs"]

@@ -18,10 +18,7 @@ def squared_distances(x: Array, centres: Array, scales: Array) -> Array:
     """Return Σ_d ((x - centres) scales)², (K, B), for rows (B, D) and centres and scales (K, D)."""
 
     def add(total: Array, columns: tuple[Array, Array, Array]) -> tuple[Array, None]:
-        terms = (
-            ((x[None] - centre[:, None]) * scale[:, None]) ** 2
-            for x, centre, scale in zip(*columns, strict=True)
-        )
+        terms = (((x[None] - centre[:, None]) * scale[:, None]) ** 2 for x, centre, scale in zip(*columns, strict=True))
         return total + sum(terms), None
 
     zeros = jnp.zeros((len(centres), len(x)), x.dtype)

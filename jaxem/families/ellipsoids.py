@@ -161,7 +161,7 @@ class Ellipsoids:
     def sums(
         self, white: Whitened, weights: Array, responsibilities: Array, pivot: Array
     ) -> tuple[Array, Array, Array]:
-        """Return a block's sums of 1, y and y yᵀ about the pivot. `weights` are the responsibilities, or rescaled ones."""
+        """Return a block's sums of 1, y and y yᵀ about the pivot. `weights` may be rescaled responsibilities."""
         residuals = white.residuals - pivot[:, :, None]
         second = self.scatter(weights, residuals) + white.hidden(responsibilities)
         return weights.sum(1), (weights[:, None] * residuals).sum(2), second

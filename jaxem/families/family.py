@@ -44,9 +44,7 @@ class Partition(NamedTuple):
         boundary. A group with no observation gets the overall mean.
         """
         seen = ~jnp.isnan(values) & (self.weights > 0)[:, None]
-        pivot = jnp.nan_to_num(
-            jnp.where(seen, jax.lax.stop_gradient(values), jnp.inf).min(0, keepdims=True), posinf=0
-        )
+        pivot = jnp.nan_to_num(jnp.where(seen, jax.lax.stop_gradient(values), jnp.inf).min(0, keepdims=True), posinf=0)
         counts, sums = (
             self.shares @ seen.astype(values.dtype),
             self.shares @ jnp.where(seen, values - pivot, 0),
@@ -147,9 +145,7 @@ def as_table(data: PyTree, argument: str) -> Any:
             .reshape(len(data), *([-1] if isinstance(data[0], list | tuple) else data[0].shape))
         )
     if not hasattr(data, "shape"):
-        shapes = {
-            trees.name(argument, path): leaf.shape for path, leaf in list(trees.by_path(data).items())[:4]
-        }
+        shapes = {trees.name(argument, path): leaf.shape for path, leaf in list(trees.by_path(data).items())[:4]}
         raise ValueError(f"{argument} must be one array of shape (N, D), but it holds {shapes}.")
     if data.ndim not in (1, 2):
         raise ValueError(f"{argument} must have shape (N, D) or (N,), but it has shape {data.shape}.")

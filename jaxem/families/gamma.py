@@ -134,9 +134,7 @@ class Gamma(Independent):
             return jnp.stack([x / unit.T, jnp.log(x / unit.T)])
 
         natural = jnp.stack([-shapes / relative, shapes], axis=1)
-        kernel = self.linear_kernel(
-            setting, features, natural, _peak(shapes) + shapes * (1 - jnp.log(relative))
-        )
+        kernel = self.linear_kernel(setting, features, natural, _peak(shapes) + shapes * (1 - jnp.log(relative)))
 
         def cancellation(shapes: Array, relative: Array) -> Array:
             return jnp.linalg.norm(lax.stop_gradient(shapes * (2 + jnp.abs(jnp.log(relative)))), axis=1)
@@ -155,9 +153,7 @@ class Gamma(Independent):
         return params["shapes"] @ summary.floor
 
     def log_prior(self, params: Params, summary: Gaps) -> Array | float:
-        return (
-            prior_strength(params) * _total_score(params, summary.prior) if PRIOR_STRENGTH in params else 0.0
-        )
+        return prior_strength(params) * _total_score(params, summary.prior) if PRIOR_STRENGTH in params else 0.0
 
     def q(self, params: Params, stats: Statistics) -> Array:
         return _total_score(params, stats.values)

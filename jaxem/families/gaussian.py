@@ -70,7 +70,7 @@ class Gaussian(Family):
 
     def log_density(self, params: Params, x: Array, z: Array) -> Array:
         normal = self._component(params, z)
-        x = jnp.reshape(x, (1, -1))
+        x = jnp.asarray(x).reshape(1, -1)
 
         def density(gaps: int) -> Array:
             return normal.whiten(x, gaps).log_densities[0, 0]
@@ -89,9 +89,7 @@ class Gaussian(Family):
     def start(self, partition: Partition, given: Params, summary: Scales) -> dict[str, Array]:
         means = given["means"] if "means" in given else partition.means(partition.data)
         residuals = jnp.nan_to_num(partition.data - means[partition.groups]).T[None]
-        scatters = lax.map(
-            lambda shares: self._geometry.scatter(shares[None], residuals)[0], partition.shares
-        )
+        scatters = lax.map(lambda shares: self._geometry.scatter(shares[None], residuals)[0], partition.shares)
         # A little of the pooled variance keeps a small group from starting singular.
         pseudo_rows = 0.02 * partition.weights.sum() / partition.num_groups
         pooled = self._geometry.diagonal(scatters).sum(0) / partition.weights.sum()
@@ -136,7 +134,7 @@ class Gaussian(Family):
 
         return quadratic_kernel(self.normals(params), setting, refit)
 
-    def penalty(self, params: Params, summary: Scales) -> Array:
+    def penalty(self, params: Params, summary: Scales) -> Array | None:
         return 0.5 * self.normals(params).precisions @ summary.floor
 
     def log_prior(self, params: Params, summary: Scales) -> Array | float:
@@ -168,10 +166,10 @@ class Gaussian(Family):
             covariances = safely_definite(covariances)
         return {"means": means, "covariances": self._packed(covariances)}
 
-    def collapsed(self, params: Params, summary: Scales) -> Array:
+    def collapsed(self, params: Params, summary: Scales) -> Array | bool:
         normals = self.normals(params)
         inflation = (normals.precisions * normals.variances).max(1)
-        return (self.penalty(params, summary) > 0.125) | (inflation > 0.02 / jnp.finfo(inflation.dtype).eps)
+        return (normals.precisions @ summary.floor > 0.25) | (inflation > 0.02 / jnp.finfo(inflation.dtype).eps)
 
     def fill(self, params: Params, x: Array, probabilities: Array, gaps: int) -> Array:
         return self.normals(params).fill(x, probabilities, gaps)
@@ -226,9 +224,7 @@ def _streamlined_kernel(normals: Ellipsoids, pivot: Array, offsets: Array) -> Ke
 
     def finish(sums: tuple[Array, Array, Array]) -> tuple[Statistics, Array]:
         counts, first, second = sums
-        moments, accurate = about.moments(
-            (counts, first * about.inverses, second * about.precisions), 0 * pivot
-        )
+        moments, accurate = about.moments((counts, first * about.inverses, second * about.precisions), 0 * pivot)
         return Statistics(counts, moments), accurate
 
     return Kernel(block, finish, 4 * (num_components + size), normals.cancellation())

@@ -63,9 +63,7 @@ class LinearRegression(Regression):
         return None
 
     def log_density(self, params: Params, x: Pairs, z: Array) -> Array:
-        own = {
-            name: jnp.asarray(params[name])[z][None] for name in ("coefficients", "intercepts", "variances")
-        }
+        own = {name: jnp.asarray(params[name])[z][None] for name in ("coefficients", "intercepts", "variances")}
         return _score(own, as_block(x))[0][0, 0] + self.base(as_block(x))[0]
 
     def draw(self, params: Params, key: Array, z: Array, predictor: Array) -> Array:
@@ -101,9 +99,7 @@ class LinearRegression(Regression):
 
             def accumulate(posterior: Posterior) -> tuple:
                 shares = jnp.where(jnp.isnan(x["y"])[None], 0, posterior.responsibilities)
-                covariates = jnp.broadcast_to(
-                    jnp.nan_to_num(x["x"]).T[None], (num_components, size, len(x["y"]))
-                )
+                covariates = jnp.broadcast_to(jnp.nan_to_num(x["x"]).T[None], (num_components, size, len(x["y"])))
                 joined = jnp.concatenate([covariates, residuals[:, None]], axis=1)
                 white = Whitened(joined, zeros[:, :1], size + 1, lambda _: 0.0)
                 return posterior.counts, frame.sums(white, shares, shares, pivot)
@@ -183,8 +179,6 @@ def _prior_errors(coefficients: Array, summary: Noise) -> Array:
 
 def _with_prior(old: Residuals, strength: Array | float, summary: Noise) -> Moments:
     """Add the prior's ridge to the moments, as far as `least_squares` reads them."""
-    ridge = (
-        ratio_or(jnp.ones_like(old.observed), old.observed, 1)[:, None] * strength * summary.covariates[None]
-    )
+    ridge = ratio_or(jnp.ones_like(old.observed), old.observed, 1)[:, None] * strength * summary.covariates[None]
     spreads = old.moments.spreads.at[:, :-1, :-1].add(Ellipsoids.embed(ridge))
     return old.moments._replace(spreads=spreads.at[:, :-1, -1].add(-ridge * old.coefficients))

@@ -34,9 +34,7 @@ class LogisticRegression(Regression):
 
     def offence(self, data: Pairs) -> Offence | None:
         y = data["y"][:, None]
-        return super().offence(data) or first_offence(
-            y, _allowed(y), "a logistic outcome must be 0 or 1", ("y",)
-        )
+        return super().offence(data) or first_offence(y, _allowed(y), "a logistic outcome must be 0 or 1", ("y",))
 
     def draw(self, params: Params, key: Array, z: Array, predictor: Array) -> Array:
         return jax.random.bernoulli(key, jax.nn.sigmoid(predictor)).astype(predictor.dtype)

@@ -64,9 +64,7 @@ class Multinomial(Family):
     def sample(self, params: Params, key: Array, z: Array, given: Array | None) -> Array:
         total = self.num_trials if given is None else given
         if total is None or jnp.size(total) != 1:
-            raise ValueError(
-                "A multinomial needs totals to sample: pass given=, (n,), or Multinomial(num_trials)."
-            )
+            raise ValueError("A multinomial needs totals to sample: pass given=, (n,), or Multinomial(num_trials).")
         probs = params["probs"][z]
 
         def draw(left: Array, category: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -42,9 +42,7 @@ class NegativeBinomial(Independent):
         sizes, inflation = 1 / dispersions, 1 + dispersions * means
         ratio, gap = (1 + dispersions * x) / inflation, (x - means) / inflation
         deviances = deviance(x, means * ratio, gap) + deviance(sizes, sizes * ratio, -gap)
-        return (
-            stirling_error(sizes + x) - stirling_error(sizes) - 0.5 * jnp.log1p(dispersions * x) - deviances
-        )
+        return stirling_error(sizes + x) - stirling_error(sizes) - 0.5 * jnp.log1p(dispersions * x) - deviances
 
     def expected(self, params: Params) -> Array:
         return params["means"]
@@ -84,9 +82,7 @@ class NegativeBinomial(Independent):
         spread = 0.5 * safe_log(params["dispersions"]) - jnp.log1p(params["dispersions"])
         return prior_strength(params) * (pseudo_row + spread).sum()
 
-    def maximize(
-        self, params: Params, stats: Statistics, summary: PseudoCounts, held: frozenset[str]
-    ) -> Params:
+    def maximize(self, params: Params, stats: Statistics, summary: PseudoCounts, held: frozenset[str]) -> Params:
         return {"means": summary.means(stats.values, prior_strength(params), params["means"])}
 
 

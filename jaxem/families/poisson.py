@@ -35,9 +35,7 @@ class PseudoCounts(NamedTuple):
     def means(self, tally: Tally, strength: Array | float, previous: Array) -> Array:
         """Return each component's mean count, (K, D), the prior's included."""
         extra = strength * self.shares[None]
-        return off_zero(
-            ratio_or(tally.sums[:, 0] + extra * self.counts[None], tally.observed + extra, previous)
-        )
+        return off_zero(ratio_or(tally.sums[:, 0] + extra * self.counts[None], tally.observed + extra, previous))
 
 
 @dataclass(frozen=True)
@@ -88,26 +86,20 @@ class Poisson(Independent):
         def common(x: Array) -> Array:
             return x - centre[:, None] - x * log_or_zero(x * (1 / centre)[:, None])
 
-        kernel = self.linear_kernel(
-            setting, lambda x: x[None], natural[:, None], centre[None] - rates, common
-        )
+        kernel = self.linear_kernel(setting, lambda x: x[None], natural[:, None], centre[None] - rates, common)
         sizes = lax.stop_gradient(rates * jnp.abs(natural) + jnp.maximum(rates, centre[None]))
         return kernel._replace(cancellation=jnp.linalg.norm(sizes, axis=1))
 
     def log_prior(self, params: Params, summary: PseudoCounts) -> Array | float:
         if PRIOR_STRENGTH not in params:
             return 0.0
-        return (
-            -prior_strength(params) * (deviance(summary.counts[None], params["rates"]) @ summary.shares).sum()
-        )
+        return -prior_strength(params) * (deviance(summary.counts[None], params["rates"]) @ summary.shares).sum()
 
     def q(self, params: Params, stats: Statistics) -> Array:
         sums, observed = stats.values
         return -(observed * deviance(ratio_or(sums[:, 0], observed, 0), params["rates"])).sum()
 
-    def maximize(
-        self, params: Params, stats: Statistics, summary: PseudoCounts, held: frozenset[str]
-    ) -> Params:
+    def maximize(self, params: Params, stats: Statistics, summary: PseudoCounts, held: frozenset[str]) -> Params:
         return {"rates": summary.means(stats.values, prior_strength(params), params["rates"])}
 
 
@@ -118,6 +110,4 @@ def draw_poisson(key: Array, rates: Array) -> Array:
     # for skewness (Cornish and Fisher) is within 1e-5 of the distribution function.
     normal = jax.random.normal(large_key, rates.shape, rates.dtype)
     large = jnp.round(rates + jnp.sqrt(rates) * normal + (normal**2 - 1) / 6)
-    return jnp.where(
-        rates < 2e3, jax.random.poisson(small_key, jnp.minimum(rates, 2e3)).astype(rates.dtype), large
-    )
+    return jnp.where(rates < 2e3, jax.random.poisson(small_key, jnp.minimum(rates, 2e3)).astype(rates.dtype), large)

@@ -68,13 +68,9 @@ class Product(Family):
             raise ValueError(f"Product takes a dict from names to families, but was given {parts!r}.")
         object.__setattr__(self, "parts", tuple(_as_part(name, entry) for name, entry in parts.items()))
         if len({part.columns is None for part in self.parts}) > 1:
-            raise ValueError(
-                "Product needs columns for every part, for a table, or for none, for a dict of arrays."
-            )
+            raise ValueError("Product needs columns for every part, for a table, or for none, for a dict of arrays.")
         if sorted(self._columns) != list(range(len(self._columns))):
-            raise ValueError(
-                f"Product must use each column from 0 up exactly once, but uses {sorted(self._columns)}."
-            )
+            raise ValueError(f"Product must use each column from 0 up exactly once, but uses {sorted(self._columns)}.")
 
     @property
     def constraints(self) -> Mapping[str, Constraint]:
@@ -94,9 +90,7 @@ class Product(Family):
         if self._columns:
             table = as_table(data, "data")
             if table.shape[1] != len(self._columns):
-                raise ValueError(
-                    f"data has {table.shape[1]} columns, but the product has {len(self._columns)}."
-                )
+                raise ValueError(f"data has {table.shape[1]} columns, but the product has {len(self._columns)}.")
             for part in self.parts:
                 part.family.prepare(part.data(table[:1]))
             return table
@@ -142,9 +136,7 @@ class Product(Family):
 
     def start(self, partition: Partition, given: Params, summary: Summary) -> dict[str, Array]:
         return _merged(
-            part.named(
-                part.family.start(partition._replace(data=part.data(partition.data)), part.params(given), own)
-            )
+            part.named(part.family.start(partition._replace(data=part.data(partition.data)), part.params(given), own))
             for part, own in zip(self.parts, summary, strict=True)
         )
 
@@ -161,9 +153,7 @@ class Product(Family):
         )
 
     def translate(self, params: Params, shift: PyTree) -> Params:
-        moved = (
-            part.named(part.family.translate(part.params(params), part.data(shift))) for part in self.parts
-        )
+        moved = (part.named(part.family.translate(part.params(params), part.data(shift))) for part in self.parts)
         return _merged([params, *moved])
 
     def kernel(self, params: Params, setting: Setting) -> Kernel:
@@ -211,9 +201,7 @@ class Product(Family):
         return _sum(rest(part.params(params), part.data(x), z) for part, rest in rests if rest is not None)
 
     def _each(self, params: Params, values: Sequence[Any]) -> list[tuple[Family, Params, Any]]:
-        return [
-            (part.family, part.params(params), value) for part, value in zip(self.parts, values, strict=True)
-        ]
+        return [(part.family, part.params(params), value) for part, value in zip(self.parts, values, strict=True)]
 
     def _joined(self, pieces: Iterable[PyTree]) -> PyTree:
         """Undo `Part.data`."""
@@ -238,14 +226,10 @@ class Product(Family):
     def _combined(self, kernels: list[Kernel], fast: bool = False) -> Kernel:
         def block(x: PyTree) -> tuple[Array, Callable[[Posterior], PyTree]]:
             blocks = [kernel.block(part.data(x)) for part, kernel in zip(self.parts, kernels, strict=True)]
-            return _sum(scores for scores, _ in blocks), lambda posterior: [
-                add(posterior) for _, add in blocks
-            ]
+            return _sum(scores for scores, _ in blocks), lambda posterior: [add(posterior) for _, add in blocks]
 
         def finish(sums: PyTree) -> tuple[Statistics, Array | bool]:
-            stats, accurate = zip(
-                *(kernel.finish(own) for kernel, own in zip(kernels, sums, strict=True)), strict=True
-            )
+            stats, accurate = zip(*(kernel.finish(own) for kernel, own in zip(kernels, sums, strict=True)), strict=True)
             return Statistics(stats[0].counts, stats), functools.reduce(operator.and_, accurate)
 
         def cancellation(stats: Statistics) -> Array:
@@ -266,9 +250,7 @@ def _as_part(name: Any, entry: Any) -> Part:
         columns = np.atleast_1d(entry[1])
         if columns.ndim == 1 and columns.dtype.kind in "iu":
             return Part(name, entry[0], tuple(columns.tolist()))
-    raise ValueError(
-        f"Part {name!r} must be a family, or a family and its column numbers, but it is {entry!r}."
-    )
+    raise ValueError(f"Part {name!r} must be a family, or a family and its column numbers, but it is {entry!r}.")
 
 
 def _sum(terms: Iterable[Any]) -> Any:

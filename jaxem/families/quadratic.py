@@ -38,9 +38,7 @@ def quadratic_kernel(normals: Ellipsoids, setting: Setting, refit: Refit) -> Ker
         fine = _cancellation(refitted, centre) < cancellation_limit(sums.dtype)
         return Statistics(counts, moments), (fine | (counts <= smallest_count(sums.dtype))).all()
 
-    return Kernel(
-        block, finish, num_components + natural.shape[1], jnp.where(alive, _cancellation(normals, centre), 0)
-    )
+    return Kernel(block, finish, num_components + natural.shape[1], jnp.where(alive, _cancellation(normals, centre), 0))
 
 
 def _cancellation(normals: Ellipsoids, centre: Array) -> Array:
@@ -57,9 +55,7 @@ def _dense(normals: Ellipsoids, means: Array, setting: Setting) -> Expansion:
     size = means.shape[1]
     rows, columns = np.triu_indices(size + 1)
     lifted = jnp.concatenate([-normals.to_white(means[:, :, None]), normals.inverses], axis=2)
-    natural = (lifted.mT @ lifted)[:, rows, columns] * np.where(rows == columns, -0.5, -1).astype(
-        means.dtype
-    )[None]
+    natural = (lifted.mT @ lifted)[:, rows, columns] * np.where(rows == columns, -0.5, -1).astype(means.dtype)[None]
     natural = natural.at[:, 0].add(setting.offsets - normals.half_log_det - 0.5 * size * LOG_2PI)
     places = np.zeros((size + 1, size + 1), int)
     places[rows, columns] = places[columns, rows] = np.arange(len(rows))

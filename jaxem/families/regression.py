@@ -128,17 +128,13 @@ def fit_groups(partition: Partition, given: Params, pull: float = 0.0) -> dict[s
         # Measured from one of its values, a constant column is exactly zero.
         pivot = lax.stop_gradient(pairs[jnp.argmax(shares)])[None]
         shift = shares[None] @ (pairs - pivot)
-        return Moments(
-            (pivot + shift)[0], Ellipsoids.scatter(shares[None], (pairs - pivot - shift).T[None])[0]
-        )
+        return Moments((pivot + shift)[0], Ellipsoids.scatter(shares[None], (pairs - pivot - shift).T[None])[0])
 
     moments = lax.map(moments_of, ratio_or(shares, shares.sum(1, keepdims=True), 0))
     if "intercepts" in given:
         moments = moments._replace(means=moments.means.at[:, -1].add(-given["intercepts"]))
     coefficients = (
-        given["coefficients"]
-        if "coefficients" in given
-        else least_squares(moments, "intercepts" not in given)
+        given["coefficients"] if "coefficients" in given else least_squares(moments, "intercepts" not in given)
     )
     intercepts = moments.means[:, -1] - (coefficients * moments.means[:, :-1]).sum(1)
     return {"coefficients": coefficients, "intercepts": given.get("intercepts", intercepts)}

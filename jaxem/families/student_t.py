@@ -80,9 +80,7 @@ class StudentT(Family):
         return given.get("means")
 
     def start(self, partition: Partition, given: Params, summary: Scales) -> dict[str, Array]:
-        normal = _NORMAL.start(
-            partition._replace(data=_fenced(partition.data, partition.weights)), given, summary
-        )
+        normal = _NORMAL.start(partition._replace(data=_fenced(partition.data, partition.weights)), given, summary)
         dof = jnp.full_like(normal["means"][:, 0], _TYPICAL_DOF)
         return {"means": normal["means"], "scales": normal["covariances"], "dof": dof}
 
@@ -127,9 +125,7 @@ class StudentT(Family):
             # time. The slope's part keeps u within a half.
             squared = (squares + jnp.abs(bend)) ** 2 + 4 * slope**2
             curvature = jnp.sqrt(squared + smallest_count(counts.dtype) ** 1.5)
-            return Statistics(
-                counts, Tails(sums[0], moments, dof, counts * slope, counts * curvature)
-            ), accurate
+            return Statistics(counts, Tails(sums[0], moments, dof, counts * slope, counts * curvature)), accurate
 
         return Kernel(block, finish, normals.width(setting.gaps) + 4 * len(dof), normals.cancellation())
 
@@ -145,9 +141,7 @@ class StudentT(Family):
     def q(self, params: Params, stats: Statistics) -> Array:
         normals, tails = Ellipsoids(params["means"], params["scales"]), stats.values
         change = tails.dof / params["dof"] - 1
-        spread = stats.counts @ normals.half_log_det + 0.5 * tails.weights @ normals.expected_distances(
-            tails.moments
-        )
+        spread = stats.counts @ normals.half_log_det + 0.5 * tails.weights @ normals.expected_distances(tails.moments)
         return change @ (tails.slope - 0.5 * tails.curvature * change) - spread
 
     def maximize(self, params: Params, stats: Statistics, summary: Scales, held: frozenset[str]) -> Params:
@@ -156,9 +150,7 @@ class StudentT(Family):
         means = params["means"] if "means" in held else centres
         shares = ratio_or(tails.weights, stats.counts, 0)[:, None, None]
         moments = Moments(means, shares * (spreads + Ellipsoids.square(centres - means)))
-        normal = _NORMAL.maximize(
-            _as_normal(params), Statistics(stats.counts, moments), summary, held - {"scales"}
-        )
+        normal = _NORMAL.maximize(_as_normal(params), Statistics(stats.counts, moments), summary, held - {"scales"})
 
         pull = prior_strength(params) * _ROW_INFORMATION / tails.dof
         slope = tails.slope + pull * (1 / _TYPICAL_DOF - 1 / tails.dof)
@@ -188,9 +180,7 @@ def _log_normalizer(dof: Array, size: Array | int) -> Array:
 
 def _log_densities(white: Whitened, dof: Array) -> Array:
     decay = (dof + white.observed) * jnp.log1p(white.distances / dof)
-    return (
-        _log_normalizer(dof, white.observed) - 0.5 * (decay + white.observed * LOG_2PI) - white.half_log_det
-    )
+    return _log_normalizer(dof, white.observed) - 0.5 * (decay + white.observed * LOG_2PI) - white.half_log_det
 
 
 def _slopes(white: Whitened, dof: Array) -> Array:
@@ -207,9 +197,7 @@ def _fenced(data: Array, weights: Array) -> Array:
     values = jnp.take_along_axis(data, order, axis=0)
     masses = jnp.where(jnp.isnan(values), 0, lax.stop_gradient(weights)[order]).cumsum(0)
     low, high = (
-        jnp.nan_to_num(
-            jnp.take_along_axis(values, (masses < share * masses[-1:]).sum(0, keepdims=True), axis=0)
-        )
+        jnp.nan_to_num(jnp.take_along_axis(values, (masses < share * masses[-1:]).sum(0, keepdims=True), axis=0))
         for share in (0.0501, 0.9499)
     )
     margin = jnp.where(high > low, 0.5 * (high - low), jnp.inf)

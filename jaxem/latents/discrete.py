@@ -90,9 +90,7 @@ class Discrete:
 
     def __post_init__(self) -> None:
         if not isinstance(self.num_values, Integral) or self.num_values < 1:
-            raise ValueError(
-                f"The number of components must be a positive integer, but it is {self.num_values!r}."
-            )
+            raise ValueError(f"The number of components must be a positive integer, but it is {self.num_values!r}.")
 
     def tabulate(self, function: Callable[..., PyTree], params: PyTree, x: PyTree) -> PyTree:
         """Return `function(params, x, z)` for every value and row, with leading axes (K, B).
@@ -117,15 +115,11 @@ class Discrete:
         """Tabulate with no care for pairs that are not finite."""
         values = jnp.arange(self.num_values)
         if jax.default_backend() == "cpu" and len(jax.tree.leaves(x)[0]) >= 128:
-            return jax.vmap(lambda z: lanes.over_rows(function, params, x, z, for_gradient=for_gradient))(
-                values
-            )
+            return jax.vmap(lambda z: lanes.over_rows(function, params, x, z, for_gradient=for_gradient))(values)
         over_rows = jax.vmap(function, in_axes=(None, 0, None))
         return jax.vmap(over_rows, in_axes=(None, None, 0))(params, x, values)
 
-    def tabulate_where(
-        self, function: Callable[..., PyTree], params: PyTree, x: PyTree, possible: Array
-    ) -> PyTree:
+    def tabulate_where(self, function: Callable[..., PyTree], params: PyTree, x: PyTree, possible: Array) -> PyTree:
         """Tabulate the pairs marked `possible`, (K, B), and repeat one of them in place of each other pair.
 
         Masking afterwards would not do: zero times an infinite derivative is NaN.

@@ -36,9 +36,7 @@ def kmeans(num_clusters: int, *, soft: bool = False) -> Model:
 def _kmeans(latent: Discrete) -> Model:
     form = _Hard() if latent.hard else _Soft("spherical")
 
-    def start(
-        key: Array, data: Array, weights: Array, labels: Array | None, given: Params, gaps: int | None
-    ) -> Params:
+    def start(key: Array, data: Array, weights: Array, labels: Array | None, given: Params, gaps: int | None) -> Params:
         options = {"labels": labels, "centres": given.get("means"), "complete": gaps == 0}
         tries = 4 if latent.num_values <= 32 else 1
         groups = cluster(key, data, weights, latent.num_values, keep_units=True, tries=tries, **options)
@@ -76,7 +74,7 @@ class _Soft(Gaussian):
 
     def log_density(self, params: Params, x: Array, z: Array) -> Array:
         own = {"means": jnp.asarray(params["means"])[z][None], "temperature": params["temperature"]}
-        return self.normals(own).whiten(jnp.reshape(x, (1, -1)), gaps=1).log_densities[0, 0]
+        return self.normals(own).whiten(jnp.asarray(x).reshape(1, -1), gaps=1).log_densities[0, 0]
 
     def kernel(self, params: Params, setting: Setting) -> Kernel:
         return super().kernel(params, _equal_weights(setting))
@@ -130,9 +128,7 @@ class _Hard(Family):
                 means, setting, lambda x: -(_residuals(x.T[None], means[:, :, None]) ** 2).sum(1), means.size
             )
         ones = jnp.ones_like(means)
-        return _kernel(
-            means, setting, lambda x: -deviations.squared_distances(x, means, ones), 4 * sum(means.shape)
-        )
+        return _kernel(means, setting, lambda x: -deviations.squared_distances(x, means, ones), 4 * sum(means.shape))
 
     def fast_kernel(self, params: Params, setting: Setting) -> Kernel:
         centre = lax.stop_gradient(params["means"].mean(0, keepdims=True))
@@ -173,11 +169,7 @@ def _kernel(means: Array, setting: Setting, scores: Callable[[Array], Array], wi
     def block(x: Array) -> tuple[Array, Callable[[Posterior], tuple[Array, Array]]]:
         def accumulate(posterior: Posterior) -> tuple[Array, Array]:
             seen = (~jnp.isnan(x)).astype(x.dtype)
-            marks = (
-                jnp.concatenate([jnp.ones_like(x[:, :1]), seen], 1)
-                if setting.gaps
-                else jnp.ones_like(x[:, :1])
-            )
+            marks = jnp.concatenate([jnp.ones_like(x[:, :1]), seen], 1) if setting.gaps else jnp.ones_like(x[:, :1])
             if posterior.choices is None:
                 residuals = _residuals(x.T[None], means[:, :, None])
                 return posterior.sum(marks.T), (posterior.responsibilities[:, None] * residuals).sum(2)
@@ -191,9 +183,7 @@ def _kernel(means: Array, setting: Setting, scores: Callable[[Array], Array], wi
         observed = marks[:, 1:] if setting.gaps else jnp.broadcast_to(marks, means.shape)
         return Statistics(marks[:, 0], _Centroids(observed, means + ratio_or(residuals, observed, 0))), True
 
-    return Kernel(
-        block, finish, width, rescore=lambda x, choices: -(_residuals(x, means[choices]) ** 2).sum(1)
-    )
+    return Kernel(block, finish, width, rescore=lambda x, choices: -(_residuals(x, means[choices]) ** 2).sum(1))
 
 
 def _relocated(means: Array, empty: Array, rows: Array) -> Array:

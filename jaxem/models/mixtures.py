@@ -37,9 +37,7 @@ def mixture(
     if not isinstance(family, Family):
         raise ValueError(f"family must be a family such as jaxem.families.Gaussian(), but it is {family!r}.")
     if not isinstance(prior, bool):
-        raise ValueError(
-            f"prior must be True or False. Give its strength as init={{'prior_strength': {prior!r}}}."
-        )
+        raise ValueError(f"prior must be True or False. Give its strength as init={{'prior_strength': {prior!r}}}.")
     latent = Discrete(num_components)
     form = _shared(Mixture(family, int(num_components), prior))
     strength = {PRIOR_STRENGTH: positive} if prior else {}
@@ -128,9 +126,7 @@ class Mixture(Form):
     def log_prior(self, params: Params, summary: Summary) -> Array | float:
         if not self.prior:
             return 0.0
-        return prior_strength(params) * safe_log(params["weights"]).sum() + self.family.log_prior(
-            params, summary
-        )
+        return prior_strength(params) * safe_log(params["weights"]).sum() + self.family.log_prior(params, summary)
 
     def q(self, params: Params, stats: Statistics) -> Array:
         return stats.counts @ safe_log(params["weights"]) + self.family.q(params, stats)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxem.families import deviations
 from jaxem.latents.discrete import first_maximum, group_sums
 
 _LLOYD_STEPS = 8
@@ -28,18 +29,17 @@ class _Points(NamedTuple):
 
     def distances(self, centres: Array) -> Array:
         """Return the squared distances, (K, M), over the entries seen."""
-        columns = self.values.T
-        if len(columns) <= 8:
-            offsets = columns[None] - centres[:, :, None]
-            return ((offsets if self.seen is None else self.seen.T[None] * offsets) ** 2).sum(1)
-        norms = (centres**2).sum(1, keepdims=True) if self.seen is None else centres**2 @ self.seen.T
-        return jnp.maximum(norms - 2 * centres @ columns + (columns**2).sum(0)[None], 0)
+        # Expanding the square would lose close clusters that lie far from the rest.
+        if self.seen is None and deviations.worthwhile(centres):
+            return deviations.squared_distances(self.values, centres, jnp.ones_like(centres))
+        offsets = self.values.T[None] - centres[:, :, None]
+        return ((offsets if self.seen is None else self.seen.T[None] * offsets) ** 2).sum(1)
 
     def assign(self, centres: Array) -> Array:
         """Return each point's label, or else its nearest centre."""
         # Pieces bound the memory of a table of distances.
         size = len(self.values)
-        count = math.gcd(size, 1 << (size * len(centres) >> 21).bit_length())
+        count = math.gcd(size, 1 << (size * len(centres) >> 18).bit_length())
         pieces = jax.tree.map(lambda leaf: leaf.reshape(count, size // count, *leaf.shape[1:]), self)
         nearest = lax.map(lambda piece: first_maximum(-piece.distances(centres)), pieces).reshape(size)
         return jnp.where(self.labels >= 0, self.labels, nearest)
@@ -105,7 +105,8 @@ def cluster(
         entropy = -(sizes * jnp.log(jnp.maximum(sizes, 1e-30))).sum()
         return within, (groups, jnp.log(within).sum() + entropy)
 
-    _, (groups, costs) = lax.scan(attempt, jnp.ones_like(values[0]), draws)
+    tried: tuple[Array, Array] = lax.scan(attempt, jnp.ones_like(values[0]), draws)[1]
+    groups, costs = tried
     # Rounding must not choose between tries that found the same groups.
     best = jnp.argmax(costs <= costs.min() + 1e-4 * (costs.min() if keep_units else 1))
     return jnp.zeros_like(labels).at[order].set(groups[best], unique_indices=True)

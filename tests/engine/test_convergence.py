@@ -61,9 +61,7 @@ def test_linkage_iterates_of_dempster_laird_and_rubin(model, reference, x64):
         callback=lambda p: iterates.append(p.params),
     )
     np.testing.assert_allclose(iterates, case["published"]["iterates"], rtol=0, atol=2e-9)
-    np.testing.assert_allclose(
-        result.log_likelihood, case["recomputed"]["loglik_without_coefficient"], rtol=1e-11
-    )
+    np.testing.assert_allclose(result.log_likelihood, case["recomputed"]["loglik_without_coefficient"], rtol=1e-11)
 
 
 def death_notices(reference):
@@ -154,9 +152,7 @@ def test_a_start_from_random_responsibilities_is_left(rng):
     x, _ = blobs(rng, 4000)
     model = jaxem.models.gaussian_mixture(2)
     for concentration in (1, 1e3, 1e9):
-        start = jaxem.m_step(
-            model, gaussian_start(np.zeros((2, 2))), x, rng.dirichlet([concentration] * 2, 4000)
-        )
+        start = jaxem.m_step(model, gaussian_start(np.zeros((2, 2))), x, rng.dirichlet([concentration] * 2, 4000))
         result = jaxem.fit(model, x, start)
         assert result.converged
         np.testing.assert_allclose(by_first_mean(result.params)["means"], [[0, 0], [6, 6]], atol=0.1)
@@ -184,9 +180,7 @@ def test_restarts_return_one_run_and_repeat_exactly(rng):
     x, model = rng.normal(size=(300, 3)), jaxem.models.gaussian_mixture(4)
     result, again = (jaxem.fit(model, x, restarts=5, key=7) for _ in range(2))
     assert jax.tree.all(jax.tree.map(lambda a, b: np.array_equal(a, b, equal_nan=True), result, again))
-    np.testing.assert_allclose(
-        jaxem.log_likelihood(model, result.params, x).sum(), result.log_likelihood, 1e-6
-    )
+    np.testing.assert_allclose(jaxem.log_likelihood(model, result.params, x).sum(), result.log_likelihood, 1e-6)
     assert result.history[int(result.num_steps)] == result.objective
     assert_monotone(result)
 

@@ -33,12 +33,8 @@ from tests.helpers import (
     two_normals,
 )
 
-HALF_CLOSED = dataclasses.replace(
-    CLOSED_NORMALS, maximize=lambda _, stats: {"weights": stats["n"] / stats["n"].sum()}
-)
-M_STEPS = pytest.mark.parametrize(
-    "model", [CLOSED_NORMALS, NORMALS, HALF_CLOSED], ids=["closed", "gradient", "mixed"]
-)
+HALF_CLOSED = dataclasses.replace(CLOSED_NORMALS, maximize=lambda _, stats: {"weights": stats["n"] / stats["n"].sum()})
+M_STEPS = pytest.mark.parametrize("model", [CLOSED_NORMALS, NORMALS, HALF_CLOSED], ids=["closed", "gradient", "mixed"])
 
 
 @M_STEPS
@@ -62,14 +58,10 @@ def test_default_fit_reaches_the_maximum_and_describes_it(model, rng):
     assert_monotone(result)
 
     def total(p):
-        return special.logsumexp(
-            np.log(p["weights"]) + stats.norm.logpdf(x[:, None], p["means"], p["scales"]), 1
-        ).sum()
+        return special.logsumexp(np.log(p["weights"]) + stats.norm.logpdf(x[:, None], p["means"], p["scales"]), 1).sum()
 
     steps = int(result.num_steps)
-    np.testing.assert_allclose(
-        [result.history[0], result.log_likelihood], [total(NORMAL_START), total(best)], 1e-6
-    )
+    np.testing.assert_allclose([result.history[0], result.log_likelihood], [total(NORMAL_START), total(best)], 1e-6)
     assert result.history[steps] == result.objective == result.log_likelihood
     assert np.isnan(result.history[steps + 1 :]).all()
     assert f"CONVERGED after {steps} steps" in str(result)
@@ -167,9 +159,7 @@ def test_holding_single_entries(rng):
 
     best = optimize.minimize(loss, [0.5, -1, 1], bounds=[(0, 1), (None, None), (None, None)], tol=1e-14)
     assert (result.params["weights"][0], result.params["means"][0]) == (np.float32(0.2), 3)
-    np.testing.assert_allclose(
-        [result.params["weights"].sum(), result.log_likelihood], [1, -best.fun], rtol=1e-6
-    )
+    np.testing.assert_allclose([result.params["weights"].sum(), result.log_likelihood], [1, -best.fun], rtol=1e-6)
 
 
 def test_log_prior_gives_the_posterior_mode_despite_a_closed_form_that_ignores_it(rng):
@@ -192,9 +182,7 @@ def test_log_prior_gives_the_posterior_mode_despite_a_closed_form_that_ignores_i
 def test_nested_parameters_and_a_matrix_constraint(rng):
     x, _ = blobs(rng, gap=3)
     model = jaxem.Model(
-        lambda p, x, z: (
-            jnp.log(p["mix"][z]) + multivariate_normal.logpdf(x, p["parts"][0][z], p["parts"][1][z])
-        ),
+        lambda p, x, z: jnp.log(p["mix"][z]) + multivariate_normal.logpdf(x, p["parts"][0][z], p["parts"][1][z]),
         jaxem.Discrete(2),
         constraints={"mix": constraints.simplex, "parts": (None, constraints.positive_definite)},
     )
@@ -223,9 +211,7 @@ def test_impossible_terms_add_nothing(rng):
     result = jaxem.fit(model, x, {"weights": [0.5, 0.5, 0], "rate": 1.0})
     rate = optimize.brentq(lambda rate: rate / -np.expm1(-rate) - x[x > 0].mean(), 0.1, 10)
     assert result.converged
-    assert_close(
-        result.params, {"weights": np.array([1 - x.mean() / rate, x.mean() / rate, 0]), "rate": rate}
-    )
+    assert_close(result.params, {"weights": np.array([1 - x.mean() / rate, x.mean() / rate, 0]), "rate": rate})
     assert result.emptied.tolist() == [False, False, True]
 
 
@@ -310,9 +296,7 @@ def test_a_second_fit_compiles_nothing(rng):
 def test_a_fit_holds_no_table_of_rows_by_components(built_in):
     n, d, k = 10_000_000, 16, 64
     model = (
-        jaxem.models.gaussian_mixture(k, "diag")
-        if built_in
-        else dataclasses.replace(NORMALS, latent=jaxem.Discrete(k))
+        jaxem.models.gaussian_mixture(k, "diag") if built_in else dataclasses.replace(NORMALS, latent=jaxem.Discrete(k))
     )
     start = {
         "weights": np.full(k, 1 / k),

@@ -51,9 +51,7 @@ def test_the_bound_touches_the_likelihood_and_lies_below_it_elsewhere(seed):
     assert bound(there) < weights @ special.logsumexp(scores(there), axis=1)
     q = weights @ (np.asarray(posterior) * scores(there)).sum(1)
     np.testing.assert_allclose(jaxem.q_function(NORMALS, there, x, posterior, weights=weights), q, rtol=1e-5)
-    np.testing.assert_allclose(
-        bound(there), q + weights @ special.entr(np.asarray(posterior)).sum(1), rtol=1e-5
-    )
+    np.testing.assert_allclose(bound(there), q + weights @ special.entr(np.asarray(posterior)).sum(1), rtol=1e-5)
 
 
 @seeded
@@ -63,18 +61,14 @@ def test_the_two_halves_make_a_textbook_step(seed, model):
     x, params = two_normals(rng), random_params(rng)
     expected = normal_step(params, x)
     assert_close(jaxem.step(model, params, x), expected, rtol=2e-3, atol=2e-3)
-    assert_close(
-        jaxem.m_step(model, params, x, jaxem.e_step(model, params, x)), expected, rtol=2e-3, atol=2e-3
-    )
+    assert_close(jaxem.m_step(model, params, x, jaxem.e_step(model, params, x)), expected, rtol=2e-3, atol=2e-3)
 
 
 def test_row_functions_over_several_blocks(rng):
     x, model = blobs(rng, 40_001, gap=2)[0], jaxem.models.gaussian_mixture(2)
     params = gaussian_start([[0, 0], [2, 2]])
     scores = gaussian_scores(params, x)
-    np.testing.assert_allclose(
-        jaxem.log_likelihood(model, params, x), special.logsumexp(scores, axis=1), rtol=1e-5
-    )
+    np.testing.assert_allclose(jaxem.log_likelihood(model, params, x), special.logsumexp(scores, axis=1), rtol=1e-5)
     np.testing.assert_allclose(jaxem.posterior(model, params, x), special.softmax(scores, axis=1), atol=1e-5)
     np.testing.assert_array_equal(jaxem.predict(model, params, x), scores.argmax(1))
 
@@ -100,9 +94,7 @@ def test_sampling_a_users_model():
         return given + params["means"][z] + params["scales"][z] * jax.random.normal(x_key), z
 
     shifts = np.arange(20_000.0) % 50
-    x, z = jax.device_get(
-        jaxem.sample(dataclasses.replace(NORMALS, sample=draw), NORMAL_START, 0, given=shifts)
-    )
+    x, z = jax.device_get(jaxem.sample(dataclasses.replace(NORMALS, sample=draw), NORMAL_START, 0, given=shifts))
     assert stats.kstest((x - shifts - NORMAL_START["means"][z]) / 2, "norm").pvalue > 0.01
     with pytest.raises(ValueError, match="sample hook"):
         jaxem.sample(NORMALS, NORMAL_START, 0, 3)

@@ -78,11 +78,7 @@ def test_derivatives_in_data_weights_start_and_held_values(model, options, rng):
         start = {"weights": np.array([0.5, 0.5]), "means": means, "scales": scales}
         result = jaxem.fit(model, x, start, weights=weights, fixed={"scales": [True, False]}, **options)
         later = jaxem.posterior(model, result.params, x)
-        return (
-            (result.params["scales"] * result.params["means"]).sum()
-            + later.max(1).mean()
-            + 0.01 * result.objective
-        )
+        return (result.params["scales"] * result.params["means"]).sum() + later.max(1).mean() + 0.01 * result.objective
 
     assert_derivatives(loss, (X, 0.5 + rng.random(120), np.array([0.0, 3.0]), np.array([1.0, 1.5])))
 
@@ -115,11 +111,7 @@ def test_hessian_of_a_built_in_in_the_strength_of_its_prior(rng):
     start = gaussian_start([[0, 0], [3, 3]])
 
     def loss(strength, dtype=np.float32):
-        return (
-            jaxem.fit(model, x.astype(dtype), {**start, "prior_strength": strength})
-            .params["covariances"]
-            .sum()
-        )
+        return jaxem.fit(model, x.astype(dtype), {**start, "prior_strength": strength}).params["covariances"].sum()
 
     with jax.enable_x64(True):
         line = [float(loss(5 + 0.05 * t, np.float64)) for t in (-1, 0, 1)]
@@ -187,10 +179,10 @@ def test_derivatives_over_many_blocks_on_the_fast_kernel(rng):
 
 
 def test_the_implicit_derivative_is_matrix_free(rng):
-    x = rng.normal(size=(4, 100_000)).astype(np.float32)
+    x = rng.normal(size=(32, 100_000)).astype(np.float32)
     model = jaxem.Model(lambda p, x, z: -0.5 * ((x - p) ** 2).sum(), jaxem.Discrete(1))
     gradient = jax.jit(jax.grad(lambda x: (jaxem.fit(model, x, jnp.zeros(100_000)).params ** 2).sum()))(x)
-    np.testing.assert_allclose(gradient, np.tile(x.mean(0) / 2, (4, 1)), atol=1e-3)
+    np.testing.assert_allclose(gradient, np.tile(x.mean(0) / 16, (32, 1)), atol=1e-5)
 
 
 def test_memory_of_a_derivative_through_the_steps():

@@ -63,9 +63,7 @@ class Case:
 
     @functools.cached_property
     def _draws(self):
-        given = (
-            np.random.default_rng(0).normal(size=(MOST_ROWS, self.covariates)) if self.covariates else None
-        )
+        given = np.random.default_rng(0).normal(size=(MOST_ROWS, self.covariates)) if self.covariates else None
         return jax.device_get(jaxem.sample(self.model(), self.params(), 0, MOST_ROWS, given=given))
 
 
@@ -98,9 +96,7 @@ def normal(covariance):
 
 @by_pattern
 def student_t(p, k, seen, x):
-    return stats.multivariate_t.logpdf(
-        x, p["means"][k][seen], p["scales"][k][np.ix_(seen, seen)], p["dof"][k]
-    )
+    return stats.multivariate_t.logpdf(x, p["means"][k][seen], p["scales"][k][np.ix_(seen, seen)], p["dof"][k])
 
 
 @by_pattern
@@ -124,9 +120,7 @@ def regression(log_density):
 
 def product(p, k, x):
     size = {"means": p["size.means"], "covariances": p["size.covariances"]}
-    return CASES["gaussian_full"].density(size, k, x[:, [2, 0]]) + poisson(
-        {"rates": p["visits.rates"]}, k, x[:, [1]]
-    )
+    return CASES["gaussian_full"].density(size, k, x[:, [2, 0]]) + poisson({"rates": p["visits.rates"]}, k, x[:, [1]])
 
 
 def gumbel(params, x):
@@ -157,9 +151,7 @@ CASES = {
         normal(lambda c, k: c[k] * np.eye(2)),
         6,
     ),
-    "student_t": Case(
-        families.StudentT(), {"means": MEANS, "scales": MATRICES, "dof": [3, 6]}, student_t, 12
-    ),
+    "student_t": Case(families.StudentT(), {"means": MEANS, "scales": MATRICES, "dof": [3, 6]}, student_t, 12),
     "poisson": Case(families.Poisson(), {"rates": [[1, 12], [6, 4]]}, poisson, 4),
     "negative_binomial": Case(
         families.NegativeBinomial(),
@@ -185,9 +177,7 @@ CASES = {
         by_column(lambda p, k, x: np.log(p["probs"][k][np.arange(4), x.astype(int)])),
         16,
     ),
-    "multinomial": Case(
-        families.Multinomial(12), {"probs": [[0.6, 0.3, 0.1], [0.15, 0.35, 0.5]]}, multinomial, 4
-    ),
+    "multinomial": Case(families.Multinomial(12), {"probs": [[0.6, 0.3, 0.1], [0.15, 0.35, 0.5]]}, multinomial, 4),
     "exponential": Case(
         families.Exponential(),
         {"rates": [[4, 0.1], [0.2, 2]]},
@@ -225,9 +215,7 @@ CASES = {
             gumbel,
             {"locations": [0, 0], "scales": [1, 1]},
             constraints={"scales": jaxem.constraints.positive},
-            sample=lambda p, key: (
-                p["locations"] + p["scales"] * jax.random.gumbel(key, (2,), p["scales"].dtype)
-            ),
+            sample=lambda p, key: p["locations"] + p["scales"] * jax.random.gumbel(key, (2,), p["scales"].dtype),
             mean=lambda p: p["locations"] + np.euler_gamma * p["scales"],
         ),
         {"locations": [[0, 9], [7, 2]], "scales": [[1, 2], [1.5, 0.7]]},

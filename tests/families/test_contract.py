@@ -76,9 +76,7 @@ def test_recovers_its_own_samples_from_its_own_start(case):
         return special.logsumexp(case.log_joints(params, data), axis=1).mean()
 
     assert result.converged
-    np.testing.assert_allclose(
-        result.log_likelihood / MOST_ROWS, mean_log_likelihood(result.params), rtol=2e-6
-    )
+    np.testing.assert_allclose(result.log_likelihood / MOST_ROWS, mean_log_likelihood(result.params), rtol=2e-6)
     assert steepest_slope(case, mean_log_likelihood, result.params, truth) < 1e-3
     # Twice the gain over the truth is chi-squared. A wrong sampler makes it far larger.
     gain = 2 * MOST_ROWS * (mean_log_likelihood(result.params) - mean_log_likelihood(truth))
@@ -91,9 +89,7 @@ def test_weight_equals_repetition(case, rng):
     repeated = case.fit(rows(data, np.repeat(np.arange(4000), counts)))
     weighted = case.fit(data, np.pad(counts, (0, MOST_ROWS - 4000)))
     np.testing.assert_allclose(weighted.log_likelihood, repeated.log_likelihood, rtol=2e-6)
-    np.testing.assert_allclose(
-        np.sort(weighted.params["weights"]), np.sort(repeated.params["weights"]), atol=1e-3
-    )
+    np.testing.assert_allclose(np.sort(weighted.params["weights"]), np.sort(repeated.params["weights"]), atol=1e-3)
 
 
 def test_steps_rise_with_weights_gaps_labels_a_prior_and_a_held_parameter(case, rng):
@@ -149,8 +145,7 @@ def test_closed_form_for_every_subset_held(case, rng):
 
         closed = [family.maximize(params, stats, summary, held) for held in subsets]
         updated = [
-            params | {name: new[name] for name in set(new) - held}
-            for new, held in zip(closed, subsets, strict=True)
+            params | {name: new[name] for name in set(new) - held} for new, held in zip(closed, subsets, strict=True)
         ]
         stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *updated)
         return (

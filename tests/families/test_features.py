@@ -33,9 +33,7 @@ def imputed(name):
 @pytest.mark.parametrize("name", MEANS)
 def test_impute_gives_posterior_means(name):
     params, data, posterior, filled = imputed(name)
-    np.testing.assert_allclose(
-        filled, np.where(np.isnan(data), posterior @ MEANS[name](params), data), rtol=2e-5
-    )
+    np.testing.assert_allclose(filled, np.where(np.isnan(data), posterior @ MEANS[name](params), data), rtol=2e-5)
 
 
 def test_impute_symbols_and_counts():
@@ -66,9 +64,7 @@ def test_a_product_over_a_dict_simulates_fits_and_imputes(rng):
     joint = params["weights"][None] * stats.poisson.pmf(data["visits"], params["visits.rates"].T)
     predicted = x @ params["sales.coefficients"].T + params["sales.intercepts"][None]
     expected = (joint * predicted).sum(1) / joint.sum(1)
-    np.testing.assert_allclose(
-        jaxem.impute(model, params, data)["sales"]["y"][:400], expected[:400], atol=1e-4
-    )
+    np.testing.assert_allclose(jaxem.impute(model, params, data)["sales"]["y"][:400], expected[:400], atol=1e-4)
     data["visits"][5] = -2
     with pytest.raises(ValueError, match=r"data\['visits'\] has -2 in row 5"):
         jaxem.impute(model, params, data)
@@ -84,9 +80,7 @@ def test_a_product_over_a_dict_simulates_fits_and_imputes(rng):
         (lambda: families.Product({"a.b": families.Poisson()}), "dot"),
         (lambda: families.from_log_density(np.sum, {"weights": 1}), "template"),
         (
-            lambda: families.from_log_density(
-                np.sum, {"a": -1}, constraints={"a": jaxem.constraints.positive}
-            ),
+            lambda: families.from_log_density(np.sum, {"a": -1}, constraints={"a": jaxem.constraints.positive}),
             "positive",
         ),
         (lambda: jaxem.fit(CASES["product"].model(), np.ones((5, 4))), "4 columns"),
@@ -111,9 +105,7 @@ def test_a_custom_density_has_finite_derivatives_at_missing_entries():
     params = {"a": jnp.array([2.0]), "b": jnp.array([3.0])}
     value, gradient = jax.jit(jax.value_and_grad(family.log_density))(params, jnp.array([0.2, np.nan]), 0)
     np.testing.assert_allclose(value, stats.beta.logpdf(0.2, 2, 3), rtol=1e-5)
-    np.testing.assert_allclose(
-        gradient["a"], np.log(0.2) + special.digamma(5) - special.digamma(2), rtol=1e-5
-    )
+    np.testing.assert_allclose(gradient["a"], np.log(0.2) + special.digamma(5) - special.digamma(2), rtol=1e-5)
 
 
 def test_a_scalar_custom_density_fits_from_a_full_start(rng):
@@ -146,7 +138,5 @@ def test_float32_stays_float32_in_64_bit_mode(name):
         case.data(),
     )
     row = jax.tree.map(lambda leaf: leaf[0], data)
-    shapes = jax.eval_shape(
-        lambda data: (jaxem.step(model, params, data), model.log_joint(params, row, 0)), data
-    )
+    shapes = jax.eval_shape(lambda data: (jaxem.step(model, params, data), model.log_joint(params, row, 0)), data)
     assert {leaf.dtype for leaf in jax.tree.leaves(shapes)} == {np.dtype(np.float32)}

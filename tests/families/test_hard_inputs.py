@@ -105,9 +105,7 @@ def test_data_impossible_under_the_start_is_named():
 def test_units_only_rescale_the_fit(name, scale):
     data = CASES[name].data(400)
     plain, scaled = CASES[name].fit(data), CASES[name].fit(data * scale)
-    np.testing.assert_allclose(
-        scaled.log_likelihood + data.size * np.log(scale), plain.log_likelihood, atol=0.01
-    )
+    np.testing.assert_allclose(scaled.log_likelihood + data.size * np.log(scale), plain.log_likelihood, atol=0.01)
     np.testing.assert_allclose(scaled.params["weights"], plain.params["weights"], atol=2e-4)
 
 
@@ -115,9 +113,7 @@ def test_gamma_with_shapes_of_a_million(rng):
     data = 1e3 + rng.normal(size=(400, 2)) + 20 * GROUPS[:, None]
     params = fit("gamma", data, rtol=2e-5).params
     expected = [[stats.gamma.fit(column, floc=0)[0] for column in data[k == GROUPS].T] for k in range(2)]
-    np.testing.assert_allclose(
-        in_order(params["shapes"], params["shapes"] / params["rates"]), expected, rtol=1e-3
-    )
+    np.testing.assert_allclose(in_order(params["shapes"], params["shapes"] / params["rates"]), expected, rtol=1e-3)
 
 
 @pytest.mark.parametrize(("name", "value"), [("exponential", 0), ("gamma", 30), ("student_t", 30)])
@@ -133,9 +129,7 @@ def test_a_component_on_one_value_is_reported(name, value, rng):
 def test_light_tails_end_at_the_normal_limit(rng):
     data = rng.random((400, 2)) + 3 * GROUPS[:, None]
     result = fit("student_t", data, rtol=1e-5)
-    normal = [
-        stats.multivariate_normal(x.mean(0), np.cov(x.T, bias=True)).logpdf(x) for x in np.split(data, 2)
-    ]
+    normal = [stats.multivariate_normal(x.mean(0), np.cov(x.T, bias=True)).logpdf(x) for x in np.split(data, 2)]
     assert result.num_steps < 60
     np.testing.assert_allclose(result.log_likelihood, np.sum(normal) + 400 * np.log(0.5), atol=2e-3)
 

@@ -37,15 +37,11 @@ def published(case):
 def test_published_fits(name, size, double, reference):
     table, case = reference(name)
     with jax.enable_x64(double):
-        results = [
-            jaxem.fit(gaussian_mixture(size), table.select_dtypes("number"), key=key) for key in range(5)
-        ]
+        results = [jaxem.fit(gaussian_mixture(size), table.select_dtypes("number"), key=key) for key in range(5)]
     for result in jax.device_get(results):
         assert result.converged
         assert result.log_likelihood >= case["published"]["loglik"] - 1e-3
-        np.testing.assert_allclose(
-            result.log_likelihood, case["recomputed"]["loglik"], rtol=1e-10 if double else 2e-6
-        )
+        np.testing.assert_allclose(result.log_likelihood, case["recomputed"]["loglik"], rtol=1e-10 if double else 2e-6)
         assert_close(
             by_first_mean(result.params),
             published(case),
@@ -68,9 +64,7 @@ def test_airquality_with_missing_values(reference):
     np.testing.assert_allclose(result.log_likelihood, expected["loglik"], rtol=1e-6)
     np.testing.assert_allclose(result.params["means"][0], expected["mean"], rtol=1e-4)
     deviations = np.sqrt(np.diag(expected["covariance"]))
-    errors = (result.params["covariances"][0] - np.array(expected["covariance"])) / np.outer(
-        deviations, deviations
-    )
+    errors = (result.params["covariances"][0] - np.array(expected["covariance"])) / np.outer(deviations, deviations)
     assert np.abs(errors).max() < 1e-4
 
 
@@ -88,9 +82,7 @@ def test_steps_on_the_fast_and_the_careful_kernel(covariance, rng):
         expected = gaussian_step(start, x, covariance)
         np.testing.assert_allclose(result.params["means"], expected["means"], rtol=2e-7, atol=1e-4)
         np.testing.assert_allclose(result.params["covariances"], expected["covariances"], atol=3e-4)
-        np.testing.assert_allclose(
-            result.log_likelihood, gaussian_log_likelihood(result.params, x, covariance), 5e-6
-        )
+        np.testing.assert_allclose(result.log_likelihood, gaussian_log_likelihood(result.params, x, covariance), 5e-6)
 
 
 @pytest.mark.parametrize("covariance", COVARIANCES)
@@ -100,9 +92,16 @@ def test_default_start_finds_tight_distant_clusters(covariance, rng):
     result = jaxem.fit(gaussian_mixture(4, covariance), x)
     expected = gaussian_step(gaussian_start(centres, covariance), x, covariance)
     assert result.converged
-    np.testing.assert_allclose(
-        result.log_likelihood, gaussian_log_likelihood(expected, x, covariance), rtol=2e-5
-    )
+    np.testing.assert_allclose(result.log_likelihood, gaussian_log_likelihood(expected, x, covariance), rtol=2e-5)
+
+
+@pytest.mark.parametrize("separation", [30, 300, 3000])
+def test_the_floor_does_not_swamp_many_clusters_that_overlap_in_every_column(separation, rng):
+    centres = separation * rng.normal(size=(128, 12))
+    x = (centres[np.arange(6400) % 128] + rng.normal(size=(6400, 12))).astype(np.float32)
+    start = gaussian_start(centres, "diag")
+    stepped = jaxem.step(gaussian_mixture(128, "diag"), start, x)
+    np.testing.assert_allclose(stepped["covariances"], gaussian_step(start, x, "diag")["covariances"], atol=3e-4)
 
 
 def test_close_clusters_beside_a_distant_and_a_tiny_one(rng):
@@ -119,9 +118,7 @@ def test_a_rare_distant_cluster_is_seeded(rng):
     np.testing.assert_allclose(by_first_mean(result.params)["weights"] * len(x), [1e5, 1e5, 12], rtol=1e-3)
 
 
-@pytest.mark.parametrize(
-    ("scale", "shift"), [([1, 1], 2e4), ([1e-4, 1e-4], 0), ([1e-8, 1e9], 0), ([-3, 50], 700)]
-)
+@pytest.mark.parametrize(("scale", "shift"), [([1, 1], 2e4), ([1e-4, 1e-4], 0), ([1e-8, 1e9], 0), ([-3, 50], 700)])
 def test_units_and_offsets_change_nothing_else(scale, shift, rng):
     moved = (blobs(rng, gap=2.5)[0] * scale + shift).astype(np.float32)
     plain = by_first_mean(jaxem.fit(TWO, (moved.astype(float) - shift) / scale).params)
@@ -146,9 +143,7 @@ def test_collinear_columns_cluster_as_the_independent_ones_do(double, gap, rng):
         result = jax.device_get(jaxem.fit(TWO, 1e3 * np.c_[x, x.sum(1), x[:, 0] - x[:, 1]]))
     assert result.converged
     assert result.collapsed.all()
-    np.testing.assert_allclose(
-        by_first_mean(result.params)["means"][:, :2] / 1e3, expected["means"], atol=0.01
-    )
+    np.testing.assert_allclose(by_first_mean(result.params)["means"][:, :2] / 1e3, expected["means"], atol=0.01)
 
 
 def test_fewer_rows_than_columns(rng):
@@ -278,13 +273,15 @@ def test_every_pattern_of_missing_entries(covariance, rng):
     params, scores = jax.device_get(result.params), gaussian_scores(result.params, x, covariance)
     assert result.converged
     np.testing.assert_allclose(result.log_likelihood, special.logsumexp(scores, axis=1).sum(), rtol=2e-6)
-    np.testing.assert_allclose(dense(params, covariance), [mixing.T @ mixing] * 2, atol=0.1, rtol=0.1)
+    for name in ("means", "covariances"):
+        for factor in (0.997, 1.003):
+            nearby = gaussian_log_likelihood({**params, name: factor * params[name]}, x, covariance)
+            assert nearby < special.logsumexp(scores, axis=1).sum()
 
     expected = x[:32].copy()
     for row, gaps, posterior in zip(expected, patterns, special.softmax(scores[:32], axis=1), strict=True):
         guesses = [
-            mean[gaps]
-            + c[np.ix_(gaps, ~gaps)] @ np.linalg.solve(c[np.ix_(~gaps, ~gaps)], (row - mean)[~gaps])
+            mean[gaps] + c[np.ix_(gaps, ~gaps)] @ np.linalg.solve(c[np.ix_(~gaps, ~gaps)], (row - mean)[~gaps])
             for mean, c in zip(params["means"], dense(params, covariance), strict=True)
         ]
         row[gaps] = posterior @ np.array(guesses)

@@ -61,9 +61,7 @@ def test_empty_clusters_move(rng):
         x, start = rng.permutation(4)[:3, None] * 1.0, rng.permutation(8)[:3, None] - 2.0
         result = jaxem.fit(kmeans(3), x, {"means": start})
         assert result.objective == 0
-        np.testing.assert_array_equal(
-            np.asarray(result.params["means"])[jaxem.predict(kmeans(3), result, x)], x
-        )
+        np.testing.assert_array_equal(np.asarray(result.params["means"])[jaxem.predict(kmeans(3), result, x)], x)
 
 
 def test_fewer_distinct_rows_than_clusters():
@@ -93,7 +91,5 @@ def test_soft_kmeans_takes_its_temperature(rng):
     np.testing.assert_allclose(jaxem.posterior(model, result, x), w, atol=1e-5)
     density = stats.norm.pdf(x[:, None], means, 0.75**0.5).prod(2).mean(1)
     np.testing.assert_allclose(result.log_likelihood, np.log(density).sum(), rtol=1e-6)
-    np.testing.assert_allclose(
-        model.log_joint(result.params, x[0], 1), np.log(w[0, 1] * density[0]), rtol=1e-5
-    )
+    np.testing.assert_allclose(model.log_joint(result.params, x[0], 1), np.log(w[0, 1] * density[0]), rtol=1e-5)
     assert result.params["temperature"] == 1.5

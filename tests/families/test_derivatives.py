@@ -1,0 +1,54 @@
+"""Both derivatives of a fit of every built-in, in float32, against finite differences in float64."""
+
+import jax
+import numpy as np
+import pytest
+
+import jaxem
+from tests.families.cases import CASES
+from tests.helpers import assert_derivatives, blobs
+
+pytestmark = pytest.mark.filterwarnings("ignore::jaxem.FitWarning")
+
+BOTH = pytest.mark.parametrize("options", [{}, {"tol": 0, "max_steps": 2}], ids=["implicit", "steps"])
+COUNTS = {
+    "poisson",
+    "negative_binomial",
+    "bernoulli",
+    "binomial",
+    "categorical",
+    "multinomial",
+    "logistic_regression",
+    "product",
+}
+
+
+def score(result):
+    return sum(jax.numpy.log1p(leaf**2).sum() for leaf in result.params.values()) + 0.01 * result.log_likelihood
+
+
+@BOTH
+@pytest.mark.parametrize("name", CASES)
+def test_mixtures(name, options, rng):
+    case = CASES[name]
+    data = case.data(300, np.float64)
+
+    def loss(inputs):
+        weights, stretch = inputs
+        rows = jax.tree.map(lambda leaf: leaf.astype(weights.dtype), data)
+        if name not in COUNTS:
+            rows = jax.tree.map(lambda leaf: (leaf.T * (stretch if leaf.ndim == 1 else stretch[None])).T, rows)
+        return score(jaxem.fit(case.model(), rows, case.params(), weights=weights, **options))
+
+    assert_derivatives(loss, (0.5 + rng.random(300), np.ones(300)))
+
+
+@BOTH
+@pytest.mark.parametrize("soft", [False, True])
+def test_kmeans(soft, options, rng):
+    def loss(inputs):
+        x, temperature = inputs
+        start = {"temperature": temperature} if soft else None
+        return score(jaxem.fit(jaxem.models.kmeans(2, soft=soft), x, start, **options))
+
+    assert_derivatives(loss, (blobs(rng, 100, gap=3)[0], np.array(2.0)))
