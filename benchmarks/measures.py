@@ -86,7 +86,7 @@ def backpropagation(task: Task, repeats: int) -> Finding:
     firsts, samples = _timed(task, [ours("gradient"), plain], repeats)
     own, peer = (first.params for first in firsts)
     error = np.linalg.norm(own["gradient"] - peer["gradient"]) / np.linalg.norm(peer["gradient"])
-    if not (error < 0.02 and agree(score(task, own), score(task, peer))):
+    if not (error < 0.02 and agree(task, score(task, own), score(task, peer))):
         raise Failure(f"the plain loop ends elsewhere: the gradients differ by {error:.1e} of their length")
     notes = [f"Plain EM converges in {task.steps} steps. The gradients' relative difference is {error:.1e}."]
     notes += [

@@ -99,7 +99,7 @@ class _Referee:
         try:
             worker.warm_up(stage, timeout)
             sample = worker.call(timeout)
-            if not agree(reached := score(stage, sample.params), expected):
+            if not agree(stage, reached := score(stage, sample.params), expected):
                 raise Failure(f"scored {reached:.5f}, not {expected:.5f},")
             return worker, sample
         except Failure as failure:

@@ -24,9 +24,11 @@ def score(task: Task, params: Params) -> float:
         return math.nan
 
 
-def agree(first: float, second: float) -> bool:
+def agree(task: Task, first: float, second: float) -> bool:
     """Tell whether float32 rounding and the libraries' variance floors can explain the gap between scores."""
-    return math.isclose(first, second, rel_tol=2e-5, abs_tol=2e-4)
+    # One near-tie broken the other way sets k-means on another path, even between scikit-learn's own algorithms.
+    diverging = task.family == "kmeans" and task.steps > 2
+    return math.isclose(first, second, rel_tol=1e-3 if diverging else 2e-5, abs_tol=2e-4)
 
 
 def _mean_score(family: str, data: np.ndarray, params: Params) -> float:

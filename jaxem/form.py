@@ -54,6 +54,7 @@ class Kernel(NamedTuple):
         cancellation: the size of the terms that cancel in a score, (K,) or a scalar. Scores err by epsilon times it.
             The exact kernel may give a function of its statistics.
         rescore: for a hard latent, maps B observations and their chosen z to those scores without that error.
+            With it, a fast kernel may leave out of its scores a term that is the same for every z.
     """
 
     block: Callable[[PyTree], tuple[Array, Callable[[Posterior], PyTree]]]

@@ -4,6 +4,8 @@
 the function's jaxpr instead. Any operation that it does not know goes to `jax.vmap`.
 """
 
+import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -61,6 +63,7 @@ _ELEMENTWISE = {
         "tanh",
     ),
 }
+_ARITHMETIC = {"abs", "add", "div", "integer_pow", "mul", "neg", "reduce_sum", "select_n", "square", "sub"}
 _UNFUSED = {
     "cond",
     "conv_general_dilated",
@@ -82,10 +85,19 @@ Operation = Callable[..., list[Array]]
 
 
 class _Rows(NamedTuple):
-    """A value for every row, in one or more parts with rows last, and whether the parameters enter it."""
+    """A value for every row, in one or more parts with rows last.
+
+    It is `mixed` once the parameters have entered it, and `plain` while nothing but arithmetic has been done since.
+    """
 
     parts: list[Array]
     mixed: bool
+    plain: bool = True
+
+
+class _Layout(NamedTuple):
+    copies: int
+    for_gradient: bool
 
 
 def over_rows(function: Callable[..., PyTree], params: PyTree, x: PyTree, z: Array, *, for_gradient: bool) -> PyTree:
@@ -105,7 +117,7 @@ def over_rows(function: Callable[..., PyTree], params: PyTree, x: PyTree, z: Arr
             return jnp.moveaxis(jnp.concatenate(value.parts, -1), -1, 0)
         return jnp.broadcast_to(value, (size, *jnp.shape(value)))
 
-    outputs = _evaluate(traced, [*jax.tree.leaves(params), *columns, z], copies)
+    outputs = _evaluate(traced, [*jax.tree.leaves(params), *columns, z], _Layout(copies, for_gradient))
     return jax.tree.unflatten(jax.tree.structure(shapes), map(rows_first, outputs))
 
 
@@ -121,7 +133,7 @@ def _is_simple(jaxpr: core.Jaxpr) -> bool:
     return not _UNFUSED.intersection(names) and len(names) <= _MOST_COPIED_OPERATIONS
 
 
-def _evaluate(traced: core.ClosedJaxpr, arguments: Sequence[Any], copies: int) -> list[Any]:
+def _evaluate(traced: core.ClosedJaxpr, arguments: Sequence[Any], layout: _Layout) -> list[Any]:
     jaxpr = traced.jaxpr
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*traced.consts, *arguments], strict=True))
 
@@ -134,9 +146,9 @@ def _evaluate(traced: core.ClosedJaxpr, arguments: Sequence[Any], copies: int) -
         if not any(isinstance(operand, _Rows) for operand in operands):
             results = _as_function(jaxpr, equation)(*operands)
         elif equation.primitive.name == "jit":
-            results = _evaluate(equation.params["jaxpr"], operands, copies)
+            results = _evaluate(equation.params["jaxpr"], operands, layout)
         else:
-            results = _apply(jaxpr, equation, operands, copies)
+            results = _apply(jaxpr, equation, operands, layout)
         values.update(zip(equation.outvars, results, strict=True))
     return [read(variable) for variable in jaxpr.outvars]
 
@@ -154,25 +166,36 @@ def _as_function(jaxpr: core.Jaxpr, equation: Any) -> Operation:
     return lambda *operands: jax.core.eval_jaxpr(alone, [], *(operands[i] for i in places.values()))
 
 
-def _apply(jaxpr: core.Jaxpr, equation: Any, operands: list[Any], copies: int) -> list[_Rows]:
+def _apply(jaxpr: core.Jaxpr, equation: Any, operands: list[Any], layout: _Layout) -> list[_Rows]:
     """Apply an equation of which some operands vary by row."""
     mixed = any(each.mixed if isinstance(each, _Rows) else isinstance(each, jax.core.Tracer) for each in operands)
     if mixed:
-        operands = [_met_by_params(each, copies) if isinstance(each, _Rows) else each for each in operands]
+        operands = [_met_by_params(each, layout.copies) if isinstance(each, _Rows) else each for each in operands]
+    plain = equation.primitive.name in _ARITHMETIC and all(each.plain for each in operands if isinstance(each, _Rows))
     count = next(len(each.parts) for each in operands if isinstance(each, _Rows))
     if equation.primitive.name in _ELEMENTWISE:
         operation, operands = _elementwise(equation, operands, count)
+    elif equation.primitive.name == "reduce_sum" and mixed and plain and not layout.for_gradient:
+        operation = functools.partial(_fused_sum, axes=equation.params["axes"])
     else:
         operation, operands = _product(equation, operands) or (_mapped(jaxpr, equation, operands), operands)
     results = [
         operation(*(each.parts[i] if isinstance(each, _Rows) else each for each in operands)) for i in range(count)
     ]
-    return [_Rows(list(parts), mixed) for parts in zip(*results, strict=True)]
+    return [_Rows(list(parts), mixed, plain or not mixed) for parts in zip(*results, strict=True)]
 
 
 def _met_by_params(value: _Rows, copies: int) -> _Rows:
     """Finish a value of the data alone, so that it is not computed again for every z, and cut it into parts."""
     return value if value.mixed else _Rows(jnp.split(written_out(value.parts[0]), copies, axis=-1), True)
+
+
+def _fused_sum(array: Array, axes: tuple[int, ...]) -> list[Array]:
+    """Sum by adding slices, which XLA fuses with their arithmetic, up to fifteen at a time."""
+    terms = jnp.moveaxis(array, axes, range(len(axes)))
+    terms = terms.reshape(math.prod(terms.shape[: len(axes)]), *terms.shape[len(axes) :])
+    count = max(n for n in range(1, 16) if len(terms) % n == 0)
+    return [written_out(functools.reduce(jnp.add, jnp.split(terms, count))).sum(0, dtype=array.dtype)]
 
 
 def _mapped(jaxpr: core.Jaxpr, equation: Any, operands: list[Any]) -> Operation:

@@ -48,7 +48,7 @@ def test_kmeans_score_is_minus_the_mean_inertia():
 def test_invalid_parameters_agree_with_nothing(family):
     task = Task(family, 200, 2, 3)
     invalid = score(task, {**task.start(), "covariances": -task.start()["covariances"]})
-    assert not agree(invalid, invalid)
+    assert not agree(task, invalid, invalid)
 
 
 def test_precision_does_not_change_the_task():

@@ -22,12 +22,14 @@ class Hill(NamedTuple):
     """Q per unit of weight, over the coordinates of `chart`.
 
     Attributes:
-        evaluate: gives the value and the gradient.
+        evaluate: gives the value and the gradient in one pass; `value` and `gradient` give one each.
         information: an estimate of the curvature along each coordinate.
         noise: how much of a value may be rounding.
     """
 
     evaluate: Callable[[Array], tuple[Array, Array]]
+    value: Callable[[Array], Array]
+    gradient: Callable[[Array], Array]
     chart: Chart
     information: Array
     noise: Array
@@ -142,44 +144,39 @@ def start_optimizer(optimizer: optax.GradientTransformation, chart: Chart) -> Op
     return OptimizerState(optimizer.init(chart.as_tree(chart.origin)), jnp.ones((), chart.origin.dtype))
 
 
-class _Iterate(NamedTuple):
-    position: Array
-    value: Array
-    gradient: Array
-    inner: Any
-
-
 def follow(
-    hill: Hill, optimizer: optax.GradientTransformation, state: OptimizerState, num_updates: int
+    hill: Hill, optimizer: optax.GradientTransformation, state: OptimizerState, num_updates: int, *, at_anchor: bool
 ) -> tuple[Climb, OptimizerState]:
-    """Take `num_updates` of the user's optimizer, and keep the best iterate with its state."""
+    """Take `num_updates` of the user's optimizer, and keep them if together they raise Q.
+
+    Q is evaluated on the way only if the optimizer reads it. `at_anchor` says that it is zero at the start.
+    """
     chart = hill.chart
     update = optax.with_extra_args_support(optimizer).update
 
     def loss(tree: Any) -> Array:
-        return -hill.evaluate(chart.as_vector(tree))[0]
+        return -hill.value(chart.as_vector(tree))
 
-    def advance(carry: tuple[_Iterate, _Iterate, Array], unused: None) -> tuple[tuple[_Iterate, _Iterate, Array], None]:
-        last, best, _ = carry
+    def advance(carry: tuple[Array, Any, Array], count: Array) -> tuple[tuple[Array, Any, Array], None]:
+        position, inner, first_gradient = carry
+        value, gradient = hill.value(position), hill.gradient(position)
         # Adam's square root has no derivative where the gradient is exactly zero.
-        live = last.gradient != 0
-        descent = chart.as_tree(jnp.where(live, -last.gradient, 0))
-        updates, inner = update(
-            descent, last.inner, chart.as_tree(last.position), value=-last.value, grad=descent, value_fn=loss
-        )
-        position = last.position + state.trust * jnp.where(live, chart.as_vector(updates), 0)
-        new = _Iterate(position, *hill.evaluate(position), inner)
-        ends = (Slope(point.position, point.gradient, point.gradient) for point in (best, new))
-        better = quasi_newton.improves(new.value - best.value, hill.noise, *ends)
-        return (new, trees.select(better, new, best), better), None
+        live = gradient != 0
+        descent = chart.as_tree(jnp.where(live, -gradient, 0))
+        updates, inner = update(descent, inner, chart.as_tree(position), value=-value, grad=descent, value_fn=loss)
+        position += state.trust * jnp.where(live, chart.as_vector(updates), 0)
+        return (position, inner, jnp.where(count == 0, gradient, first_gradient)), None
 
-    first = _Iterate(chart.origin, *hill.evaluate(chart.origin), state.inner)
-    (last, best, still_rising), _ = lax.scan(advance, (first, first, jnp.array(False)), length=num_updates)
-    moved = (best.position != first.position).any()
+    start = chart.origin
+    (position, inner, first_gradient), _ = lax.scan(advance, (start, state.inner, 0 * start), jnp.arange(num_updates))
+    value, gradient = hill.evaluate(position)
+    gain = value if at_anchor else value - hill.value(start)
+    ends = Slope(start, first_gradient, first_gradient), Slope(position, gradient, gradient)
     # An optimizer that has not moved yet, as in a warm-up, keeps its state. One that went downhill starts afresh.
-    idle = (last.position == first.position).all()
-    inner = trees.select(idle, last.inner, start_optimizer(optimizer, chart).inner)
-    trust = jnp.where(moved, jnp.minimum(state.trust * jnp.where(still_rising, 2, 1), 1), state.trust / 4)
-    stuck = trust < _LEAST_TRUST
-    state = OptimizerState(trees.select(moved, best.inner, inner), jnp.maximum(trust, _LEAST_TRUST))
-    return Climb(best.position, first.gradient, jnp.inf, stuck), state
+    idle = (position == start).all()
+    rose = quasi_newton.improves(gain, hill.noise, *ends) & ~idle
+    inner = trees.select(rose | idle, inner, start_optimizer(optimizer, chart).inner)
+    still_rising = gradient @ (position - start) > 0
+    trust = jnp.where(rose, jnp.minimum(state.trust * jnp.where(still_rising, 2, 1), 1), state.trust / 4)
+    climb = Climb(jnp.where(rose, position, start), first_gradient, jnp.inf, trust < _LEAST_TRUST)
+    return climb, OptimizerState(inner, jnp.maximum(trust, _LEAST_TRUST))

@@ -15,7 +15,7 @@ from jaxem import trees
 from jaxem.engine import acceleration, quasi_newton, stopping
 from jaxem.engine.ascent import OptimizerState, start_optimizer
 from jaxem.engine.coordinates import Chart
-from jaxem.engine.expectation import Expectation, expect, q_gain
+from jaxem.engine.expectation import Expectation, expect, q_gradient
 from jaxem.engine.maximization import Update, maximize
 from jaxem.engine.problem import Problem
 from jaxem.engine.quasi_newton import Slope
@@ -202,7 +202,7 @@ def _slope(
     """Return the objective's slope with the EM step as its ascent, and whether that step reaches a boundary."""
     gradient = update.gradient
     if gradient is None:
-        gradient = chart.pull_back(chart.origin, q_gain(problem, params, expectation.stats, None)[1])
+        gradient = chart.pull_back(chart.origin, q_gradient(problem, params, expectation.stats))
     ascent = chart.locate(update.params) - chart.origin + update.correction
     interior = chart.interior(update.params)
     resolved = interior & jnp.isfinite(ascent + gradient) & (jnp.abs(ascent) > chart.resolution)

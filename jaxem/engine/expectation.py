@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from jaxem.tracing import shortcut
 from jaxem.trees import PyTree
 
 T = TypeVar("T")
+Builder = Callable[[Params], Kernel]
 
 # Below this much work a second kernel costs more to compile than it can save.
 _FAST_KERNEL_WORK = 1 << 17
@@ -70,36 +71,55 @@ def expect(problem: Problem, params: Params, *, settled: bool = False) -> Expect
     return Expectation(objective, log_likelihood, lax.stop_gradient(noise), totals.stats)
 
 
-def q_gain(problem: Problem, anchor: Params, stats: Statistics, params: Params | None) -> tuple[Array, Params]:
-    """Return Q(params | anchor) - Q(anchor | anchor), prior included, and its gradient, per unit of weight.
+def q_gain(problem: Problem, anchor: Params, stats: Statistics, params: Params) -> Array:
+    """Return Q(params | anchor) - Q(anchor | anchor), prior included, per unit of weight."""
+    return q_gain_and_gradient(problem, anchor, stats, params, with_gradient=False)[0]
 
-    None stands for the anchor, where the gradient is also that of the objective.
-    """
+
+def q_gradient(problem: Problem, anchor: Params, stats: Statistics, params: Params | None = None) -> Params:
+    """Return the gradient of `q_gain`. At the anchor, the default, it is also that of the objective."""
+    return q_gain_and_gradient(problem, anchor, stats, params, with_gain=False)[1]
+
+
+def q_gain_and_gradient(
+    problem: Problem,
+    anchor: Params,
+    stats: Statistics,
+    params: Params | None,
+    *,
+    with_gain: bool = True,
+    with_gradient: bool = True,
+) -> tuple[Array, Params]:
+    """Return both from one pass. XLA would not drop the part that is not wanted, so that is None."""
     at_anchor = params is None
     params = anchor if params is None else params
 
+    def wanted(gain: Any, gradient: Params) -> tuple[Any, Params]:
+        return gain if with_gain else None, gradient if with_gradient else None
+
     def summarized_part(params: Params) -> Array:
-        penalized = stats.counts @ _offsets(problem, params) + problem.form.q(params, stats)
-        return problem.log_prior(params) + penalized
+        return problem.log_prior(params) + stats.counts @ _offsets(problem, params) + problem.form.q(params, stats)
+
+    def block_part(_: Builder, kernel: Kernel, block: Block) -> tuple[Array, Params]:
+        before = _remainder_scores(problem, anchor, block)
+        posterior = _infer(problem, kernel.block(block.rows.data)[0] + before, block)
+        # Batched LAPACK calls of the two evaluations would deadlock a CPU if they ran at once.
+        trial, weights = params, posterior.responsibilities
+        if not at_anchor:
+            trial, weights = lax.optimization_barrier((trial, weights))
+        possible = (posterior.probabilities > 0) & jnp.isfinite(before)
+        gain = gradient = None
+        if with_gain:
+            after = _remainder_scores(problem, trial, block)
+            gain = (weights * jnp.where(possible, after - before, 0)).sum()
+        if with_gradient:
+            gradient = _remainder_gradient(problem, trial, block, weights, possible, _all_moderate(before))
+        return wanted(gain, gradient)
 
     gain, gradient = _value_and_grad(summarized_part, params)
-    total = (gain - summarized_part(anchor), gradient)
-    remainder = problem.form.remainder
-    if remainder is not None:
-
-        def block_gain(kernel: Kernel, block: Block) -> tuple[Array, Params]:
-            before = _remainder_scores(problem, anchor, block)
-            posterior = _infer(problem, kernel.block(block.rows.data)[0] + before, block)
-            possible = (posterior.probabilities > 0) & jnp.isfinite(before)
-            # Batched LAPACK calls of the two evaluations would deadlock a CPU if they ran at once.
-            trial, possible = (params, possible) if at_anchor else lax.optimization_barrier((params, possible))
-
-            def gain(after: Array) -> Array:
-                return (posterior.responsibilities * jnp.where(possible, after - before, 0)).sum()
-
-            return _remainder_value_and_grad(problem, gain, trial, block, possible, _all_moderate(before))
-
-        total = jax.tree.map(jnp.add, total, _sum_with_exact_kernel(problem, anchor, block_gain))
+    total = wanted(gain - summarized_part(anchor), gradient)
+    if problem.form.remainder is not None:
+        total = jax.tree.map(jnp.add, total, _sum_with_kernel(problem, anchor, block_part))
     return jax.tree.map(lambda leaf: leaf / problem.survey.total, total)
 
 
@@ -110,36 +130,34 @@ def squared_scores(problem: Problem, anchor: Params, params: Params, pull_back: 
     So one pass gives the estimate, with no gradient per row.
     """
 
-    def squares(kernel: Kernel, block: Block) -> Array:
+    def squares(build: Builder, kernel: Kernel, block: Block) -> Array:
         x = block.rows.data
         scores = kernel.block(x)[0] + _remainder_scores(problem, anchor, block)
         posterior = _infer(problem, scores, block)
         possible = (posterior.responsibilities > 1e-20) & (scores > 0.1 * IMPOSSIBLE)
-        roots = jnp.sqrt(jnp.maximum(posterior.responsibilities, 1e-20))
+        roots = jnp.where(possible, jnp.sqrt(jnp.maximum(posterior.responsibilities, 1e-20)), 0)
         roots *= _random_signs(problem.model.latent.num_values, block)
         trial, possible = lax.optimization_barrier((params, possible))
 
-        def probe(table: Array) -> Array:
-            return jnp.where(possible, roots * table, 0).sum()
-
         def kernel_probe(params: Params) -> Array:
-            setting = Setting(_offsets(problem, params), block.rows.gaps or 0)
-            return probe(problem.form.kernel(params, setting).block(x)[0])
+            return jnp.where(possible, roots * build(params).block(x)[0], 0).sum()
 
         gradient = _value_and_grad(kernel_probe, trial)[1]
         if problem.form.remainder is not None:
-            rest = _remainder_value_and_grad(problem, probe, trial, block, possible, _all_moderate(scores))[1]
+            rest = _remainder_gradient(problem, trial, block, roots, possible, _all_moderate(scores))
             gradient = jax.tree.map(jnp.add, gradient, rest)
         return pull_back(gradient) ** 2
 
-    return _sum_with_exact_kernel(problem, anchor, squares, min_blocks=32) / problem.survey.total
+    return _sum_with_kernel(problem, anchor, squares, min_blocks=32) / problem.survey.total
 
 
 def map_posterior(problem: Problem, params: Params, function: Callable[[Block, Posterior], T]) -> T:
     """Return `function` of every block and its posterior, with rows on axis 0. No penalty applies."""
     form = problem.form
 
-    def run(kernel: Kernel, gaps: int) -> T:
+    def run(build: Builder, gaps: int) -> T:
+        kernel = build(params)
+
         def visit(block: Block) -> T:
             posterior, _ = _run_kernel(problem, params, kernel, block)
             base = form.base(block.rows.data)
@@ -152,16 +170,8 @@ def map_posterior(problem: Problem, params: Params, function: Callable[[Block, P
 
         return map_blocks(visit, problem.with_gaps(gaps).rows, _block_size(problem, kernel))
 
-    def choose(gaps: int) -> T:
-        setting = Setting(jnp.zeros(problem.model.latent.num_values, problem.rows.dtype), gaps)
-        fast = _fast_kernel(problem, params, setting)
-        if fast is None:
-            return run(form.kernel(params, setting), gaps)
-        return shortcut(
-            _trusted(problem, fast), lambda: run(fast, gaps), lambda: run(form.kernel(params, setting), gaps)
-        )
-
-    return for_gaps(problem, choose)
+    zeros = jnp.zeros(problem.model.latent.num_values, problem.rows.dtype)
+    return _with_best_kernel(problem, params, lambda _: zeros, run)
 
 
 def scores_of(problem: Problem, params: Params, block: Block) -> Array:
@@ -225,7 +235,9 @@ def _guarded_pass(problem: Problem, params: Params, setting: Setting, settled: b
 
 
 def _fast_kernel(problem: Problem, params: Params, setting: Setting) -> Kernel | None:
-    return problem.form.fast_kernel(params, setting) if _is_large(problem) else None
+    kernel = problem.form.fast_kernel(params, setting) if _is_large(problem) else None
+    # A given posterior has no choices to rescore.
+    return None if kernel is not None and kernel.rescore and problem.rows.posterior is not None else kernel
 
 
 def _is_large(problem: Problem) -> bool:
@@ -268,7 +280,7 @@ def _width(problem: Problem, kernel: Kernel) -> int:
 
 
 def _block_size(problem: Problem, kernel: Kernel) -> int:
-    return block_size(problem.rows.size, _width(problem, kernel))
+    return block_size(problem.rows.size, _width(problem, kernel), least=0 if problem.form.remainder is None else 2048)
 
 
 def _remainder_scores(problem: Problem, params: Params, block: Block) -> Array:
@@ -299,49 +311,59 @@ def _with_remainder(problem: Problem, params: Params, scores: Array, block: Bloc
     return scores if problem.form.remainder is None else scores + _remainder_scores(problem, params, block)
 
 
-def _remainder_value_and_grad(
-    problem: Problem,
-    reduce: Callable[[Array], Array],
-    params: Params,
-    block: Block,
-    possible: Array,
-    regular: Array,
-) -> tuple[Array, Params]:
-    """Differentiate `reduce` of the remainder's scores, which must ignore the pairs that are not `possible`.
+def _remainder_gradient(
+    problem: Problem, params: Params, block: Block, weights: Array, possible: Array, regular: Array
+) -> Params:
+    """Return the gradient of the remainder's scores summed with weights (K, B), over the `possible` pairs.
 
-    In a `regular` block every score is finite, so those pairs need no stand-ins.
+    In a `regular` block every score is finite, so the other pairs need no stand-ins.
     """
-    remainder = problem.form.remainder
+    remainder, latent, x = problem.form.remainder, problem.model.latent, block.rows.data
     assert remainder is not None
 
-    latent, x = problem.model.latent, block.rows.data
+    def differentiate(weights: Array, tabulate: Callable[[Params], Array]) -> Params:
+        return _value_and_grad(lambda params: (weights * tabulate(params).astype(weights.dtype)).sum(), params)[1]
 
-    def differentiate(tabulate: Callable[[Params], Array]) -> tuple[Array, Params]:
-        return _value_and_grad(lambda params: reduce(tabulate(params).astype(problem.rows.dtype)), params)
+    def quickly() -> Params:
+        return differentiate(weights, lambda params: latent.tabulate_all(remainder, params, x, for_gradient=True))
 
-    def safely() -> tuple[Array, Params]:
-        value, gradient = differentiate(lambda params: latent.tabulate_where(remainder, params, x, possible))
-        return value, trees.select(possible.any(), gradient, trees.zeros_like(gradient))
+    def safely() -> Params:
+        masked = jnp.where(possible, weights, 0)
+        gradient = differentiate(masked, lambda params: latent.tabulate_where(remainder, params, x, possible))
+        return trees.select(possible.any(), gradient, trees.zeros_like(gradient))
 
-    if not _is_large(problem):
-        return safely()
-
-    def quickly() -> tuple[Array, Params]:
-        value = reduce(latent.tabulate_all(remainder, params, x).astype(problem.rows.dtype))
-        return value, differentiate(lambda params: latent.tabulate_all(remainder, params, x, for_gradient=True))[1]
-
-    return shortcut(regular, quickly, safely)
+    return shortcut(regular, quickly, safely) if _is_large(problem) else safely()
 
 
-def _sum_with_exact_kernel(
-    problem: Problem, params: Params, function: Callable[[Kernel, Block], T], min_blocks: int = 1
+def _with_best_kernel(
+    problem: Problem, params: Params, offsets: Callable[[Params], Array], run: Callable[[Builder, int], T]
 ) -> T:
-    def run(gaps: int) -> T:
-        kernel = problem.form.kernel(params, Setting(_offsets(problem, params), gaps))
-        size = min(_block_size(problem, kernel), -(-problem.rows.size // min_blocks))
-        return sum_blocks(functools.partial(function, kernel), problem.with_gaps(gaps).rows, size)
+    """Call `run` with the fastest way to build a kernel that is accurate at `params`, and the bound on the gaps."""
 
-    return for_gaps(problem, run)
+    def choose(gaps: int) -> T:
+        def exact(params: Params) -> Kernel:
+            return problem.form.kernel(params, Setting(offsets(params), gaps))
+
+        def fast(params: Params) -> Any:
+            return _fast_kernel(problem, params, Setting(offsets(params), gaps))
+
+        kernel = fast(params)
+        if kernel is None:
+            return run(exact, gaps)
+        return shortcut(_trusted(problem, kernel), lambda: run(fast, gaps), lambda: run(exact, gaps))
+
+    return for_gaps(problem, choose)
+
+
+def _sum_with_kernel(
+    problem: Problem, params: Params, function: Callable[[Builder, Kernel, Block], T], min_blocks: int = 1
+) -> T:
+    def run(build: Builder, gaps: int) -> T:
+        kernel = build(params)
+        size = min(_block_size(problem, kernel), -(-problem.rows.size // min_blocks))
+        return sum_blocks(functools.partial(function, build, kernel), problem.rows, size)
+
+    return _with_best_kernel(problem, params, functools.partial(_offsets, problem), run)
 
 
 def _value_and_grad(function: Callable[[Params], Array], params: Params) -> tuple[Array, Params]:

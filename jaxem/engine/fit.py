@@ -102,7 +102,7 @@ def _settings(problem: Problem, max_steps: int, tol: Any, accelerate: bool) -> S
         tol = stopping.default_tolerance(dtype, problem.model.latent.hard)
     textbook = False
     if not trees.is_traced(tol):
-        if not isinstance(tol, Real | Array | np.ndarray) or getattr(tol, "ndim", 0) or not float(tol) >= 0:
+        if not isinstance(tol, Real | Array | np.ndarray) or getattr(tol, "shape", None) or not float(tol) >= 0:
             raise ValueError(f"tol must be a number that is not negative, but it is {tol!r}.")
         textbook, tol = float(tol) == 0, dtype.type(tol)
     return Settings(int(max_steps), tol, textbook, bool(accelerate) and not textbook)

@@ -12,7 +12,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxem.engine import linear
 from jaxem.engine.coordinates import Chart
-from jaxem.engine.expectation import expect, q_gain, squared_scores
+from jaxem.engine.expectation import expect, q_gradient, squared_scores
 from jaxem.engine.maximization import closed_form, plan
 from jaxem.engine.problem import Problem
 from jaxem.form import Params
@@ -54,7 +54,7 @@ def at_maximum(problem: Problem, found: Params, start: Params, valid: Array) -> 
         params, free = params_at(unknowns), split(unknowns)[1]
         stats = expect(problem, params, settled=True).stats
         if free is not None:
-            free = chart.pull_back(free, q_gain(problem, params, stats, None)[1])
+            free = chart.pull_back(free, q_gradient(problem, params, stats))
         return join(closed_form(problem, params, stats).params, free) - jnp.where(is_closed, unknowns, 0)
 
     def survey_equation() -> tuple[Array, Array]:

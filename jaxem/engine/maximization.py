@@ -13,7 +13,7 @@ from jaxem.constraints import Constraint, Undeclared
 from jaxem.engine import ascent, linear
 from jaxem.engine.ascent import Hill, OptimizerState
 from jaxem.engine.coordinates import Chart
-from jaxem.engine.expectation import Expectation, expect, q_gain, squared_scores
+from jaxem.engine.expectation import Expectation, expect, q_gain, q_gain_and_gradient, q_gradient, squared_scores
 from jaxem.engine.general import GeneralForm
 from jaxem.engine.problem import Problem
 from jaxem.form import Params, Statistics
@@ -62,25 +62,34 @@ def maximize(
         return Update(base, optimizer_state)
     noise = expectation.noise / problem.survey.total
     if any(a and b for a, b in zip(replaced, ascended, strict=True)):
-        base = trees.select(q_gain(problem, params, stats, base)[0] >= -noise, base, params)
+        base = trees.select(q_gain(problem, params, stats, base) >= -noise, base, params)
     chart = Chart(problem.space, base, problem.rows.dtype, ascended)
 
     def evaluate(position: Array) -> tuple[Array, Array]:
-        gain, gradient = q_gain(problem, params, stats, chart.params(position))
+        gain, gradient = q_gain_and_gradient(problem, params, stats, chart.params(position))
         return gain, chart.pull_back(position, gradient)
 
     information = without_derivatives(
         lambda: squared_scores(problem, params, base, functools.partial(chart.pull_back, chart.origin)),
         differentiable,
     )
-    hill = Hill(evaluate, chart, information, noise)
+    hill = Hill(
+        evaluate,
+        lambda position: q_gain(problem, params, stats, chart.params(position)),
+        lambda position: chart.pull_back(position, q_gradient(problem, params, stats, chart.params(position))),
+        chart,
+        information,
+        noise,
+    )
     if problem.optimizer is None:
         precision = 1e-2 if rough else problem.eps**0.55
         climb = without_derivatives(lambda: ascent.climb(hill, precision), differentiable)
         position = _as_maximum(hill, climb.position) if differentiable else climb.position
     else:
         assert optimizer_state is not None
-        climb, optimizer_state = ascent.follow(hill, problem.optimizer, optimizer_state, problem.optimizer_steps)
+        climb, optimizer_state = ascent.follow(
+            hill, problem.optimizer, optimizer_state, problem.optimizer_steps, at_anchor=not any(replaced)
+        )
         position = climb.position
 
     # The way into coordinates and back would round parameters that have not moved.
@@ -150,10 +159,10 @@ def _as_maximum(hill: Hill, position: Array) -> Array:
     curvature = jnp.where(informed, hill.information, 1)
 
     def residual(position: Array) -> Array:
-        return jnp.where(informed, hill.evaluate(position)[1] / curvature, hill.chart.origin - position)
+        return jnp.where(informed, hill.gradient(position) / curvature, hill.chart.origin - position)
 
     def is_maximum() -> Array:
-        slope = hill.slope(position, hill.evaluate(position)[1])
+        slope = hill.slope(position, hill.gradient(position))
         return slope.gradient @ slope.ascent < 1e-4
 
     return linear.at_root(residual, position, jnp.sqrt(curvature), without_derivatives(is_maximum, True))

@@ -27,16 +27,17 @@ class Block(NamedTuple):
     weights: Array
 
 
-def block_size(num_rows: int, width: int) -> int:
+def block_size(num_rows: int, width: int, least: int = 0) -> int:
     """Return how many rows to take at once when each needs `width` numbers.
 
     An accelerator wants few, large operations. A CPU is best off with a block that stays in one core's cache; if
-    that leaves too few rows, it takes enough to be worth sharing between cores.
+    that leaves too few rows, it takes enough to be worth sharing between cores. A function of many small operations
+    needs at `least` so many rows to outweigh their overhead.
     """
     if jax.default_backend() != "cpu":
         size = min(1 << 20, max((1 << 26) // width, 16))
     elif (1 << 16) // width >= 320:
-        size = min(4096, (1 << 16) // width // 64 * 64)
+        size = min(4096, max((1 << 16) // width // 64 * 64, least))
     else:
         size = min(4096, 1 << max((1 << 21) // width, 16).bit_length() - 1)
     num_blocks = -(-num_rows // size)

@@ -21,7 +21,7 @@ from jaxem.trees import PyTree
 @full_precision
 def take_survey(rows: Rows, num_values: int) -> Survey:
     """Survey the data in one pass. An infinite entry makes its column's mean not finite."""
-    size = max(512, 8 * min(num_values, rows.size))
+    size = max(512 if rows.size <= 8192 else 2048, 8 * min(num_values, rows.size))
     if rows.weights is None:
         chosen = jnp.asarray((_strata(size) * rows.size).astype(np.int32))
     else:

@@ -4,6 +4,7 @@ Working in y is the careful path: nothing cancels, however far apart or however 
 entries are integrated out exactly. Inside a block, observations lie on the last axis.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -15,6 +16,8 @@ from jaxem import linalg
 from jaxem.form import Statistics, ratio_or, smallest_count
 
 LOG_2PI = math.log(2 * math.pi)
+# With this few, a batch of tiny products costs more to set up than its arithmetic does.
+_FEW_COLUMNS = 3
 
 
 class Moments(NamedTuple):
@@ -81,10 +84,19 @@ class Ellipsoids:
     @staticmethod
     def scatter(weights: Array, vectors: Array) -> Array:
         """Return the sums, weighted by (K, B), of the squares of vectors (K, D, B)."""
-        return jnp.einsum("kdb,keb->kde", weights[:, None] * vectors, vectors)
+        weighted = weights[:, None] * vectors
+        if vectors.shape[1] <= _FEW_COLUMNS:
+            columns = range(vectors.shape[1])
+            sums = {(i, j): (weighted[:, i] * vectors[:, j]).sum(1) for i in columns for j in columns[i:]}
+            return jnp.stack([jnp.stack([sums[min(i, j), max(i, j)] for j in columns], 1) for i in columns], 1)
+        return jnp.einsum("kdb,keb->kde", weighted, vectors)
 
     def to_white(self, vectors: Array) -> Array:
         """Return L⁻¹ v for vectors (K, D, B)."""
+        if vectors.shape[1] <= _FEW_COLUMNS:
+            return functools.reduce(
+                jnp.add, (self.inverses[:, :, j, None] * vectors[:, None, j] for j in range(vectors.shape[1]))
+            )
         return self.inverses @ vectors
 
     def from_white(self, vectors: Array) -> Array:

@@ -11,6 +11,8 @@ def variance_floor(sample: Array, means: Array, variances: Array, num_components
     It is about 1e-6 (1e-12 in float64) times the squared width of a cluster. Only distinct values count,
     so repeated rows do not change it.
     """
+    # Sorting is slow, and eight rows a cluster are enough.
+    sample = sample[:: min(4, max(len(sample) // (8 * num_components), 1))]
     widths = _peak_widths(sample, num_components)
     local = 8 * _neighbour_scales(sample, widths, num_components)
     widths = jnp.where(local > 0, jnp.minimum(widths, local), widths)
@@ -29,9 +31,9 @@ def _neighbour_scales(sample: Array, widths: Array, num_components: int) -> Arra
     Many tight clusters in many columns can look smooth in every single one.
     """
     size, num_columns = sample.shape
-    queries = sample[:: size // 32]
+    queries = sample[:: size // 16]
     scaled = lax.stop_gradient(sample / jnp.where(widths > 0, widths, 1)[None]).T
-    distances = jnp.nanmean((scaled[None] - scaled.T[:: size // 32, :, None]) ** 2, axis=1)
+    distances = jnp.nanmean((scaled[None] - scaled.T[:: size // 16, :, None]) ** 2, axis=1)
     distances = jnp.where(distances > 0, distances, jnp.inf)
     nearest = distances.min(1)
     # The nearer half leaves out the rows whose cluster has no other in the sample.
@@ -48,12 +50,15 @@ def _peak_widths(sample: Array, num_components: int) -> Array:
     size = len(sample)
     values = jnp.sort(jnp.where(jnp.isnan(sample), jnp.inf, sample).T, axis=1, stable=False)
     repeated = values == jnp.pad(values[:, :-1], ((0, 0), (1, 0)), constant_values=-jnp.inf)
-    values = jnp.sort(jnp.where(repeated, jnp.inf, values), axis=1, stable=False)
+    places = jnp.where(repeated, size, jnp.cumsum(~repeated, axis=1) - 1)
+    values = jnp.full_like(values, jnp.inf).at[jnp.arange(len(values))[:, None], places].set(values, mode="drop")
     count = jnp.isfinite(values).sum(1)[:, None]
 
-    # Runs of 2, 4, 8, ... gaps: no longer than half the values, and shorter than 8 only if the clusters must be.
+    # Runs of 2, 4, 8, ... gaps: no longer than half the values, and very short only if the clusters must be.
     powers = 2 ** np.arange(1, size.bit_length() - 1)[None]
-    lengths = jnp.clip(powers, jnp.clip(count // (2 * num_components), 1, 8), jnp.maximum(count // 2, 1))
+    lengths = jnp.clip(
+        powers, jnp.clip(count // (2 * num_components), 1, min(8, size // 32)), jnp.maximum(count // 2, 1)
+    )
     ends = jnp.arange(size)[None, None] + lengths[:, :, None]
     finite = jnp.where(jnp.isfinite(values), values, 0)[:, None]
     spans = jnp.take_along_axis(finite, ends, axis=2, mode="clip") - finite

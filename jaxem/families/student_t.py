@@ -129,7 +129,7 @@ class StudentT(Family):
 
         return Kernel(block, finish, normals.width(setting.gaps) + 4 * len(dof), normals.cancellation())
 
-    def penalty(self, params: Params, summary: Scales) -> Array:
+    def penalty(self, params: Params, summary: Scales) -> Array | None:
         return _NORMAL.penalty(_as_normal(params), summary)
 
     def log_prior(self, params: Params, summary: Scales) -> Array | float:
@@ -160,7 +160,7 @@ class StudentT(Family):
         dof = jnp.clip(dof, jnp.minimum(_LEAST_DOF, old), jnp.maximum(_MOST_DOF, old))
         return {"means": normal["means"], "scales": normal["covariances"], "dof": dof}
 
-    def collapsed(self, params: Params, summary: Scales) -> Array:
+    def collapsed(self, params: Params, summary: Scales) -> Array | bool:
         return _NORMAL.collapsed(_as_normal(params), summary)
 
     def fill(self, params: Params, x: Array, probabilities: Array, gaps: int) -> Array:

@@ -24,8 +24,10 @@ IMPOSSIBLE = -1e30
 
 
 def first_maximum(scores: Array) -> Array:
-    """Return the argmax over axis 0 of (K, B). A comparison with the maximum is several times faster on a CPU."""
+    """Return the argmax over axis 0 of (K, B). For large K, a comparison with the maximum is faster on a CPU."""
     scores = lax.stop_gradient(scores)
+    if len(scores) <= 16:
+        return lax.argmax(scores, 0, jnp.int32)
     values = jnp.arange(len(scores), dtype=scores.dtype)[:, None]
     return jnp.where(scores == scores.max(0)[None], values, len(scores) - 1).min(0).astype(jnp.int32)
 
@@ -33,7 +35,7 @@ def first_maximum(scores: Array) -> Array:
 def group_sums(groups: Array, values: Array, num_groups: int) -> Array:
     """Return the sums, (K, F), of the rows of values (B, F) in each group. Group -1 is none."""
     # On an accelerator a scatter is slow, and adds in an order that changes from run to run.
-    if jax.default_backend() == "cpu" and num_groups > 32:
+    if jax.default_backend() == "cpu":
         return jax.ops.segment_sum(values, groups, num_groups)
     return (groups[None] == jnp.arange(num_groups)[:, None]).astype(values.dtype) @ values
 

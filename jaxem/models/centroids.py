@@ -136,17 +136,17 @@ class _Hard(Family):
         norms = (means**2).sum(1)
 
         def scores(x: Array) -> Array:
-            x = x - centre
+            x = (x - centre).T
             if setting.gaps:
-                seen, x = (~jnp.isnan(x)).astype(x.dtype), jnp.nan_to_num(x)
-                return 2 * means @ x.T - means**2 @ seen.T - (x**2).sum(1)[None]
-            natural = jnp.concatenate([2 * means, -norms[:, None], -jnp.ones_like(norms)[:, None]], 1)
-            return natural @ jnp.concatenate([x, jnp.ones_like(x[:, :1]), (x**2).sum(1, keepdims=True)], 1).T
+                return 2 * means @ jnp.nan_to_num(x) - means**2 @ (~jnp.isnan(x)).astype(x.dtype)
+            return jnp.concatenate([2 * means, -norms[:, None]], 1) @ jnp.concatenate([x, jnp.ones_like(x[:1])])
 
         # Only the choice rests on the expanded distances, so their error must be small beside the centres' gaps.
         gaps = norms[:, None] + norms[None] - 2 * means @ means.T + jnp.diag(jnp.full_like(norms, jnp.inf))
         cancellation = lax.stop_gradient(norms / jnp.maximum(gaps.min(1), 0))
-        return _kernel(params["means"], setting, scores, sum(means.shape))._replace(cancellation=cancellation)
+        return _kernel(params["means"], setting, scores, len(means) + 2 * means.shape[1])._replace(
+            cancellation=cancellation
+        )
 
     def q(self, params: Params, stats: Statistics) -> Array:
         return -(stats.values.observed * (stats.values.means - params["means"]) ** 2).sum()
@@ -166,24 +166,26 @@ def _residuals(x: Array, centres: Array) -> Array:
 
 
 def _kernel(means: Array, setting: Setting, scores: Callable[[Array], Array], width: int) -> Kernel:
-    def block(x: Array) -> tuple[Array, Callable[[Posterior], tuple[Array, Array]]]:
-        def accumulate(posterior: Posterior) -> tuple[Array, Array]:
-            seen = (~jnp.isnan(x)).astype(x.dtype)
-            marks = jnp.concatenate([jnp.ones_like(x[:, :1]), seen], 1) if setting.gaps else jnp.ones_like(x[:, :1])
-            if posterior.choices is None:
-                residuals = _residuals(x.T[None], means[:, :, None])
-                return posterior.sum(marks.T), (posterior.responsibilities[:, None] * residuals).sum(2)
-            sums = posterior.sum(jnp.concatenate([marks, _residuals(x, means[posterior.choices])], 1).T)
-            return sums[:, : marks.shape[1]], sums[:, marks.shape[1] :]
+    def residuals(x: Array, choices: Array) -> Array:
+        return _residuals(x, means[choices]) if setting.gaps else x - means[choices]
+
+    def block(x: Array) -> tuple[Array, Callable[[Posterior], tuple[Array, Array, Array]]]:
+        def accumulate(posterior: Posterior) -> tuple[Array, Array, Array]:
+            counts = posterior.sum(jnp.ones_like(x.T[:1]))
+            observed = posterior.sum((~jnp.isnan(x.T)).astype(x.dtype)) if setting.gaps else counts
+            if posterior.choices is not None:
+                return counts, observed, posterior.sum(residuals(x, posterior.choices).T)
+            offsets = _residuals(x.T[None], means[:, :, None])
+            return counts, observed, (posterior.responsibilities[:, None] * offsets).sum(2)
 
         return scores(x), accumulate
 
-    def finish(sums: tuple[Array, Array]) -> tuple[Statistics, bool]:
-        marks, residuals = sums
-        observed = marks[:, 1:] if setting.gaps else jnp.broadcast_to(marks, means.shape)
-        return Statistics(marks[:, 0], _Centroids(observed, means + ratio_or(residuals, observed, 0))), True
+    def finish(sums: tuple[Array, Array, Array]) -> tuple[Statistics, bool]:
+        counts, observed, offsets = sums
+        centroids = _Centroids(jnp.broadcast_to(observed, means.shape), means + ratio_or(offsets, observed, 0))
+        return Statistics(counts[:, 0], centroids), True
 
-    return Kernel(block, finish, width, rescore=lambda x, choices: -(_residuals(x, means[choices]) ** 2).sum(1))
+    return Kernel(block, finish, width, rescore=lambda x, choices: -(residuals(x, choices) ** 2).sum(1))
 
 
 def _relocated(means: Array, empty: Array, rows: Array) -> Array:
