@@ -9,7 +9,7 @@ demo: .venv-dev/installed
 	$(DEV)/python examples/demo.py
 
 test: .venv-dev/installed
-	$(DEV)/python -m pytest -n 2 --dist loadfile $(ARGS)
+	$(DEV)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 lint: .venv-dev/installed
 	$(DEV)/ruff check .

@@ -10,6 +10,25 @@ import pytest
 # Users may turn this on, and it catches silent broadcasting mistakes.
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
+if jax.__version_info__ < (0, 11):
+    # The suite is bound by compilation, which this version's older code generator halves.
+    os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
+
+
+@pytest.fixture
+def unoptimized():
+    """Compile faster still, for large programs on little data."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def release_programs():
+    """Compiled programs hold memory mappings, of which a process may have only so many."""
+    yield
+    jax.clear_caches()
+
 
 @pytest.fixture
 def rng():

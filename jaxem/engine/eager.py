@@ -12,24 +12,18 @@ from tqdm import tqdm
 
 from jaxem.engine import search as searching
 from jaxem.engine.checks import refuse_start
+from jaxem.engine.compiling import compiled
 from jaxem.engine.driver import RUNNING, Settings
 from jaxem.engine.inference import row_evidence, total_evidence
 from jaxem.engine.problem import Problem
 from jaxem.engine.result import Callback, Progress, Result, Status
 from jaxem.engine.search import Outcome, Search
 from jaxem.form import Params
-from jaxem.tracing import full_precision
 
 _STRETCH_SECONDS = 0.25
 _QUIET_SECONDS = 2.0
 
-# XLA stops at 256-bit vectors unless it is told otherwise, which only an outermost jit can do.
-_proceed = jax.jit(full_precision(searching.proceed), compiler_options={"xla_cpu_prefer_vector_width": 512})
-_escape = jax.jit(full_precision(searching.escape))
 
-
-@jax.jit
-@full_precision
 def _conclude(problem: Problem, search: Search) -> tuple[Outcome, Result]:
     best = searching.winner(problem, search)
     return best, searching.describe(problem, best, search.starts)
@@ -52,7 +46,7 @@ def run(
     with _Bar(settings, search.num_runs, progress) as bar:
         for attempt in range(searching.MAX_ESCAPES + 1):
             search, stopped = _finish(problem, settings, search, callback, bar)
-            best, result = _conclude(problem, search)
+            best, result = compiled(_conclude, outermost=True)(problem, search)
             if (
                 stopped
                 or attempt == searching.MAX_ESCAPES
@@ -61,7 +55,7 @@ def run(
                 )
             ):
                 break
-            search = _escape(problem, settings, search, best, key, attempt)
+            search = compiled(searching.escape, outermost=True)(problem, settings, search, best, key, attempt)
 
     history, log_likelihood, status = jax.device_get((result.history, result.log_likelihood, result.status))
     if not np.isfinite(history[0]):
@@ -86,7 +80,7 @@ def _finish(
     while True:
         budget = 1 if callback is not None else budget
         began = time.perf_counter()
-        search = _proceed(problem, settings, search, budget)
+        search = compiled(searching.proceed, outermost=True, hot=problem.is_large)(problem, settings, search, budget)
         run = search.run
         status, steps, index, objective = jax.device_get((run.status, run.steps, search.number, run.point.objective))
         seconds = time.perf_counter() - began

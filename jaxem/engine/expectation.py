@@ -19,8 +19,6 @@ from jaxem.trees import PyTree
 T = TypeVar("T")
 Builder = Callable[[Params], Kernel]
 
-# Below this much work a second kernel costs more to compile than it can save.
-_FAST_KERNEL_WORK = 1 << 17
 # Each attempt moves the kernel's pivot to the last attempt's mean, which gains a float's digits.
 _ATTEMPTS = 3
 
@@ -235,13 +233,9 @@ def _guarded_pass(problem: Problem, params: Params, setting: Setting, settled: b
 
 
 def _fast_kernel(problem: Problem, params: Params, setting: Setting) -> Kernel | None:
-    kernel = problem.form.fast_kernel(params, setting) if _is_large(problem) else None
+    kernel = problem.form.fast_kernel(params, setting) if problem.is_large else None
     # A given posterior has no choices to rescore.
     return None if kernel is not None and kernel.rescore and problem.rows.posterior is not None else kernel
-
-
-def _is_large(problem: Problem) -> bool:
-    return problem.rows.size * problem.rows.num_columns * problem.model.latent.num_values >= _FAST_KERNEL_WORK
 
 
 def _all_moderate(scores: Array) -> Array:
@@ -332,7 +326,7 @@ def _remainder_gradient(
         gradient = differentiate(masked, lambda params: latent.tabulate_where(remainder, params, x, possible))
         return trees.select(possible.any(), gradient, trees.zeros_like(gradient))
 
-    return shortcut(regular, quickly, safely) if _is_large(problem) else safely()
+    return shortcut(regular, quickly, safely) if problem.is_large else safely()
 
 
 def _with_best_kernel(

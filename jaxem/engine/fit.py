@@ -1,6 +1,5 @@
 """`fit`: check the arguments, choose the starts, and hand over to the eager or the traced loop."""
 
-import functools
 from numbers import Real
 from typing import Any
 
@@ -14,6 +13,7 @@ from jaxem.engine import derivatives, eager, search, stopping
 from jaxem.engine.arguments import as_key, require_count, typed_key
 from jaxem.engine.ascent import OptimizerState
 from jaxem.engine.checks import Probe, check_probe, probe_hooks
+from jaxem.engine.compiling import compiled
 from jaxem.engine.driver import Settings
 from jaxem.engine.intake import resumed, take_in, with_optimizer
 from jaxem.engine.maximization import with_implied_constraints
@@ -23,7 +23,6 @@ from jaxem.engine.search import Search
 from jaxem.engine.starts import make_starts
 from jaxem.form import Params
 from jaxem.model import Model
-from jaxem.tracing import full_precision
 
 
 def fit(
@@ -82,7 +81,9 @@ def fit(
 
     # History comes in whole pages, so that another max_steps does not compile an eager fit anew.
     capacity = (max_steps // 1024 + 1) * 1024
-    derived, state, probe = _begin(problem, settings, given, optimizer_state, seed, complete, restarts, capacity)
+    # Under an outer jit, even the survey of constant data is traced.
+    begin = compiled(_begin, 5, 6, 7, outermost=not trees.is_traced((problem, given, seed)))
+    derived, state, probe = begin(problem, settings, given, optimizer_state, seed, complete, restarts, capacity)
     problem = derived.with_data_of(problem)
     check_probe(model, probe)
     if trees.is_traced((problem, state, probe, settings, seed)):
@@ -108,8 +109,6 @@ def _settings(problem: Problem, max_steps: int, tol: Any, accelerate: bool) -> S
     return Settings(int(max_steps), tol, textbook, bool(accelerate) and not textbook)
 
 
-@functools.partial(jax.jit, static_argnums=(5, 6, 7))
-@full_precision
 def _begin(
     problem: Problem,
     settings: Settings,

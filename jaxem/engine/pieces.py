@@ -1,6 +1,5 @@
 """The parts of a step, for those who write their own loop. `m_step(..., e_step(...))` is `step`."""
 
-import functools
 from typing import Any
 
 import jax
@@ -11,6 +10,7 @@ from jax import Array
 
 from jaxem import trees
 from jaxem.engine import arguments, checks, inference, intake
+from jaxem.engine.compiling import compiled
 from jaxem.engine.expectation import expect
 from jaxem.engine.maximization import maximize, with_implied_constraints
 from jaxem.engine.problem import Problem, summarized, weighted
@@ -18,7 +18,6 @@ from jaxem.engine.reduction import Block
 from jaxem.form import Params
 from jaxem.latents.discrete import IMPOSSIBLE, Posterior
 from jaxem.model import Model
-from jaxem.tracing import full_precision
 
 
 def step(
@@ -77,7 +76,7 @@ def _take_step(problem: Problem, params: Params) -> Params:
     probe = _probe(problem, params)
     checks.check_probe(problem.model, probe)
     traced = trees.is_traced((problem, params, probe))
-    updated, objective = _step(problem, params, traced)
+    updated, objective = compiled(_step, 2, outermost=not traced, hot=problem.is_large)(problem, params, traced)
     if not traced and problem.rows.posterior is None and not np.isfinite(objective):
         checks.refuse_start(problem, params, inference.row_evidence(problem, params))
     return updated
@@ -86,8 +85,6 @@ def _take_step(problem: Problem, params: Params) -> Params:
 _probe = jax.jit(checks.probe_hooks)
 
 
-@functools.partial(jax.jit, static_argnums=2)
-@full_precision
 def _step(problem: Problem, params: Params, differentiable: bool) -> tuple[Params, Array]:
     problem = with_implied_constraints(summarized(problem), params)
     inner = problem.inward(params)

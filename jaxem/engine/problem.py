@@ -47,6 +47,11 @@ class Problem:
         """The precision of the arithmetic."""
         return float(jnp.finfo(self.rows.dtype).eps)
 
+    @property
+    def is_large(self) -> bool:
+        """Whether a pass is enough work to repay compiling a faster way to make it."""
+        return self.rows.size * self.rows.num_columns * self.model.latent.num_values >= 1 << 17
+
     def with_gaps(self, gaps: int) -> "Problem":
         """Return the problem with a known bound on the missing entries of a row."""
         return dataclasses.replace(self, rows=dataclasses.replace(self.rows, gaps=gaps))

@@ -26,7 +26,7 @@ from tests.helpers import (
     two_normals,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore::jaxem.FitWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore::jaxem.FitWarning"), pytest.mark.usefixtures("unoptimized")]
 
 TWO = jaxem.models.gaussian_mixture(2)
 X = two_normals(np.random.default_rng(0), 120)

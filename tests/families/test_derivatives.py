@@ -8,7 +8,7 @@ import jaxem
 from tests.families.cases import CASES
 from tests.helpers import assert_derivatives, blobs
 
-pytestmark = pytest.mark.filterwarnings("ignore::jaxem.FitWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore::jaxem.FitWarning"), pytest.mark.usefixtures("unoptimized")]
 
 BOTH = pytest.mark.parametrize("options", [{}, {"tol": 0, "max_steps": 2}], ids=["implicit", "steps"])
 COUNTS = {
