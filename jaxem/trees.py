@@ -72,6 +72,11 @@ def all_finite(tree: PyTree) -> Array:
     return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)], bool).all()
 
 
+def has_nan(tree: PyTree) -> Array:
+    """Tell whether any entry of any leaf is NaN."""
+    return jnp.array([jnp.isnan(leaf).any() for leaf in jax.tree.leaves(tree)], bool).any()
+
+
 def along_rows(vector: Array, like: Array) -> Array:
     """Reshape a vector to broadcast against the first axis of `like`."""
     return vector.reshape(vector.shape + (1,) * (like.ndim - vector.ndim))

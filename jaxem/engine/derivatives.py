@@ -10,13 +10,14 @@ from jax import Array, lax
 from jaxem import trees
 from jaxem.engine import driver, linear
 from jaxem.engine import search as searching
-from jaxem.engine.driver import RUNNING, Run, Settings
+from jaxem.engine.driver import RUNNING, Run
 from jaxem.engine.expectation import expect
 from jaxem.engine.implicit import at_maximum
 from jaxem.engine.inference import total_evidence
 from jaxem.engine.problem import Problem
 from jaxem.engine.result import Callback, Progress, Result, Status
 from jaxem.engine.search import Observer, Outcome, Search
+from jaxem.engine.steering import Settings
 from jaxem.tracing import differentiated_as, full_precision, shortcut, without_derivatives
 
 # Farther than this from the maximum, its derivative is not that of the parameters returned.

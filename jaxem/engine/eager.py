@@ -13,11 +13,12 @@ from tqdm import tqdm
 from jaxem.engine import search as searching
 from jaxem.engine.checks import refuse_start
 from jaxem.engine.compiling import compiled
-from jaxem.engine.driver import RUNNING, Settings
+from jaxem.engine.driver import RUNNING
 from jaxem.engine.inference import row_evidence, total_evidence
 from jaxem.engine.problem import Problem
 from jaxem.engine.result import Callback, Progress, Result, Status
 from jaxem.engine.search import Outcome, Search
+from jaxem.engine.steering import Settings
 from jaxem.form import Params
 
 _STRETCH_SECONDS = 0.25

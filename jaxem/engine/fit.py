@@ -14,13 +14,13 @@ from jaxem.engine.arguments import as_key, require_count, typed_key
 from jaxem.engine.ascent import OptimizerState
 from jaxem.engine.checks import Probe, check_probe, probe_hooks
 from jaxem.engine.compiling import compiled
-from jaxem.engine.driver import Settings
 from jaxem.engine.intake import resumed, take_in, with_optimizer
 from jaxem.engine.maximization import with_implied_constraints
 from jaxem.engine.problem import Problem, summarized
 from jaxem.engine.result import Callback, Result, Status, warn_of_bad_ending
 from jaxem.engine.search import Search
 from jaxem.engine.starts import make_starts
+from jaxem.engine.steering import Settings
 from jaxem.form import Params
 from jaxem.model import Model
 

@@ -12,9 +12,10 @@ from jax.flatten_util import ravel_pytree
 
 from jaxem.engine import linear
 from jaxem.engine.coordinates import Chart
-from jaxem.engine.expectation import expect, q_gradient, squared_scores
+from jaxem.engine.expectation import expect
 from jaxem.engine.maximization import closed_form, plan
 from jaxem.engine.problem import Problem
+from jaxem.engine.surrogate import q_gradient, squared_scores
 from jaxem.form import Params
 from jaxem.tracing import without_derivatives
 

@@ -13,9 +13,10 @@ from jaxem.constraints import Constraint, Undeclared
 from jaxem.engine import ascent, linear
 from jaxem.engine.ascent import Hill, OptimizerState
 from jaxem.engine.coordinates import Chart
-from jaxem.engine.expectation import Expectation, expect, q_gain, q_gain_and_gradient, q_gradient, squared_scores
+from jaxem.engine.expectation import Expectation, expect
 from jaxem.engine.general import GeneralForm
 from jaxem.engine.problem import Problem
+from jaxem.engine.surrogate import q_gain, q_gain_and_gradient, q_gradient, squared_scores
 from jaxem.form import Params, Statistics
 from jaxem.tracing import differentiated_as, without_derivatives
 
@@ -95,6 +96,9 @@ def maximize(
     # The way into coordinates and back would round parameters that have not moved.
     reached = chart.params(position)
     reached = differentiated_as(trees.select((position == chart.origin).all(), base, reached), reached)
+    # A gradient that is not finite must end the fit, not pass for a flat one.
+    defined = jnp.isfinite(climb.first_gradient).all()
+    reached = trees.select(defined, reached, chart.params(jnp.full_like(position, jnp.nan)))
     slope = hill.slope(chart.origin, climb.first_gradient)
     correction = jnp.where(climb.stuck, 0, slope.ascent) - (position - chart.origin)
     return Update(

@@ -30,8 +30,8 @@ _ADVICE = {
     Status.STALLED: "no step makes progress, yet this is not a maximum. Check the optimizer and its learning rate, "
     "and that log_joint is smooth and bounded, or try another start.",
     Status.DECREASED: "a step lowered the objective by more than rounding. Check that maximize raises Q.",
-    Status.NOT_FINITE: "a step gave parameters or an objective that are not finite. Look for a missing constraint, "
-    "or a component that collapsed onto a few rows.",
+    Status.NOT_FINITE: "a step gave parameters, an objective or a gradient that is not finite. Look for a missing "
+    "constraint, a component that collapsed onto a few rows, or NaN that log_joint masks only after its arithmetic.",
 }
 
 _FLAGS = {

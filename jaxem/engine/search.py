@@ -11,10 +11,11 @@ from jaxem import trees
 from jaxem.engine import driver, starts
 from jaxem.engine.arguments import typed_key
 from jaxem.engine.ascent import OptimizerState
-from jaxem.engine.driver import RUNNING, Point, Run, Settings
-from jaxem.engine.expectation import scores_of
+from jaxem.engine.driver import RUNNING, Point, Run
 from jaxem.engine.problem import Problem
 from jaxem.engine.result import Result, Status
+from jaxem.engine.scoring import scores_of
+from jaxem.engine.steering import Settings
 from jaxem.form import Params, smallest_count
 
 Observer = Callable[[Problem, Run], None]

@@ -9,8 +9,8 @@ from jax import Array, lax
 
 from jaxem import trees
 from jaxem.engine.coordinates import Chart
-from jaxem.engine.expectation import squared_scores
 from jaxem.engine.problem import Problem
+from jaxem.engine.surrogate import squared_scores
 from jaxem.engine.survey import coreset
 from jaxem.form import Params
 from jaxem.model import Model, call_hook

@@ -306,3 +306,25 @@ def test_a_fit_holds_no_table_of_rows_by_components(built_in):
     program = jax.jit(lambda x: jaxem.fit(model, x, start, tol=0, max_steps=3).params)
     memory = program.lower(jax.ShapeDtypeStruct((n, d), np.float32)).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 100e6
+
+
+def test_nan_masked_after_the_arithmetic_serves_a_closed_form_and_is_reported_for_a_gradient(rng):
+    def log_joint(params, x, z):
+        return jnp.where(jnp.isnan(x), jnp.log(params["weights"][z]), normal_log_joint(params, x, z))
+
+    def statistics(params, x, z):
+        return {name: jnp.where(jnp.isnan(x), 0, value) for name, value in {"n": 1.0, "x": x, "xx": x**2}.items()}
+
+    x = np.r_[two_normals(rng), np.nan]
+    closed = jaxem.fit(dataclasses.replace(CLOSED_NORMALS, log_joint=log_joint, statistics=statistics), x, NORMAL_START)
+    assert_close(closed.params, normal_maximum(NORMAL_START, x[:-1]), atol=1e-3)
+    with pytest.warns(jaxem.FitWarning, match="NOT_FINITE.*masks"):
+        jaxem.fit(dataclasses.replace(NORMALS, log_joint=log_joint), x, NORMAL_START)
+
+
+def test_a_loose_tolerance_is_met_sooner(rng):
+    x = two_normals(rng)
+    loose, tight = (jaxem.fit(NORMALS, x, NORMAL_START, tol=tol) for tol in (0.05, 1e-4))
+    assert loose.converged
+    assert loose.num_steps < tight.num_steps
+    assert_close(loose.params, tight.params, atol=0.1)

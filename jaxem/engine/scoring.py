@@ -1,0 +1,117 @@
+"""Scoring a block of rows: which kernel to use, and the remainder that goes with it."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxem.engine.problem import Problem
+from jaxem.engine.reduction import Block, block_size, map_blocks
+from jaxem.form import Kernel, Params, Setting, cancellation_limit
+from jaxem.latents.discrete import Posterior
+from jaxem.tracing import shortcut
+from jaxem.trees import PyTree
+
+T = TypeVar("T")
+Builder = Callable[[Params], Kernel]
+
+
+def for_gaps(problem: Problem, function: Callable[[int], T]) -> T:
+    """Call `function` with a static bound on the missing entries of a row."""
+    rows = problem.rows
+    if rows.gaps is not None:
+        return function(rows.gaps)
+    return shortcut(~problem.survey.incomplete, lambda: function(0), lambda: function(rows.num_columns))
+
+
+def with_best_kernel(
+    problem: Problem, params: Params, offsets: Callable[[Params], Array], run: Callable[[Builder, int], T]
+) -> T:
+    """Call `run` with the fastest way to build a kernel that is accurate at `params`, and the bound on the gaps."""
+
+    def choose(gaps: int) -> T:
+        def exact(params: Params) -> Kernel:
+            return problem.form.kernel(params, Setting(offsets(params), gaps))
+
+        def fast(params: Params) -> Any:
+            return fast_kernel_of(problem, params, Setting(offsets(params), gaps))
+
+        kernel = fast(params)
+        if kernel is None:
+            return run(exact, gaps)
+        return shortcut(is_trusted(problem, kernel), lambda: run(fast, gaps), lambda: run(exact, gaps))
+
+    return for_gaps(problem, choose)
+
+
+def fast_kernel_of(problem: Problem, params: Params, setting: Setting) -> Kernel | None:
+    """Return the form's fast kernel, if it has one and it is worth compiling."""
+    kernel = problem.form.fast_kernel(params, setting) if problem.is_large else None
+    # A given posterior has no choices to rescore.
+    return None if kernel is not None and kernel.rescore and problem.rows.posterior is not None else kernel
+
+
+def is_trusted(problem: Problem, kernel: Kernel) -> Array:
+    """Tell whether a fast kernel's cancellation is small enough."""
+    cancellation = 0.0 if callable(kernel.cancellation) else kernel.cancellation
+    return jnp.all(jnp.asarray(cancellation) < cancellation_limit(problem.rows.dtype))
+
+
+def offsets_of(problem: Problem, params: Params) -> Array:
+    """Return what a fit adds to each value's scores, (K,): minus the penalty."""
+    penalty = problem.form.penalty(params, problem.summary)
+    return jnp.zeros(problem.model.latent.num_values, problem.rows.dtype) if penalty is None else -penalty
+
+
+def block_size_for(problem: Problem, kernel: Kernel) -> int:
+    """Return how many rows to score at once."""
+    return block_size(problem.rows.size, _width(problem, kernel), least=0 if problem.form.remainder is None else 2048)
+
+
+def run_kernel(
+    problem: Problem, params: Params, kernel: Kernel, block: Block
+) -> tuple[Posterior, Callable[[Posterior], PyTree]]:
+    """Return a block's posterior, and the function from that to its sums."""
+    scores, accumulate = kernel.block(block.rows.data)
+    posterior = infer(problem, _with_remainder(problem, params, scores, block), block)
+    if kernel.rescore is not None and posterior.choices is not None:
+        posterior = posterior._replace(log_evidence=kernel.rescore(block.rows.data, posterior.choices))
+    return posterior, accumulate
+
+
+def infer(problem: Problem, scores: Array, block: Block) -> Posterior:
+    """Normalize a block's scores."""
+    return problem.model.latent.infer(scores, block.rows, block.weights)
+
+
+def remainder_scores(problem: Problem, params: Params, block: Block) -> Array:
+    """Return the part of the scores that takes the general path, (K, B), or a zero."""
+    remainder = problem.form.remainder
+    if remainder is None:
+        return jnp.zeros((1, 1), problem.rows.dtype)
+    return problem.model.latent.tabulate(remainder, params, block.rows.data).astype(problem.rows.dtype)
+
+
+def scores_of(problem: Problem, params: Params, block: Block) -> Array:
+    """Return the scores, (K, B), of a few rows, without the base."""
+
+    def compute(gaps: int) -> Array:
+        kernel = problem.form.kernel(params, Setting(offsets_of(problem, params), gaps))
+
+        def visit(block: Block) -> Array:
+            return _with_remainder(problem, params, kernel.block(block.rows.data)[0], block).T
+
+        return map_blocks(visit, block.rows, block_size(block.rows.size, _width(problem, kernel))).T
+
+    return for_gaps(problem, compute)
+
+
+def _width(problem: Problem, kernel: Kernel) -> int:
+    if problem.form.remainder is None:
+        return kernel.width
+    return kernel.width + problem.model.latent.num_values * problem.rows.num_columns
+
+
+def _with_remainder(problem: Problem, params: Params, scores: Array, block: Block) -> Array:
+    return scores if problem.form.remainder is None else scores + remainder_scores(problem, params, block)
