@@ -75,13 +75,20 @@ class Model:
         values["fixed"] = frozenset(
             (path, np.shape(mask), np.asarray(mask).tobytes()) for path, mask in held_by_path(self.fixed).items()
         )
-        return tuple(value if isinstance(value, Hashable) else id(value) for value in values.values())
+        return tuple(map(_comparable, values.values()))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Model) and self._identity == other._identity
 
     def __hash__(self) -> int:
         return hash(self._identity)
+
+
+def _comparable(value: Any) -> Hashable:
+    # Python compares the owners of two methods by identity, but equal forms are interchangeable.
+    if inspect.ismethod(value) and isinstance(value.__self__, Form):
+        return value.__self__, value.__func__
+    return value if isinstance(value, Hashable) else id(value)
 
 
 def held_by_path(fixed: Any) -> dict[Path, Any]:

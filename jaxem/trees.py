@@ -29,13 +29,17 @@ def name(argument: str, path: Path) -> str:
 def spread(entries: Mapping[Path, T], params: PyTree, argument: str) -> list[T | None]:
     """Give each leaf of `params` the entry whose path is a prefix of its own, or None."""
     paths = list(by_path(params))
+
+    def covers(prefix: Path, path: Path) -> bool:
+        return not prefix or f"{'/'.join(path)}/".startswith(f"{'/'.join(prefix)}/")
+
     for prefix in entries:
-        if not any(path[: len(prefix)] == prefix for path in paths):
+        if not any(covers(prefix, path) for path in paths):
             known = ", ".join(repr("/".join(path)) for path in paths)
             raise ValueError(
                 f"{argument} names an unknown parameter, {'/'.join(prefix)!r}. The parameters are {known}."
             )
-    return [next((entry for prefix, entry in entries.items() if path[: len(prefix)] == prefix), None) for path in paths]
+    return [next((entry for prefix, entry in entries.items() if covers(prefix, path)), None) for path in paths]
 
 
 def is_numbers(node: Any) -> bool:
@@ -44,7 +48,7 @@ def is_numbers(node: Any) -> bool:
         return False
     while isinstance(node, list | tuple) and node:
         node = node[0]
-    return node is None or isinstance(node, list) or np.isscalar(node)
+    return node is None or isinstance(node, list) or np.isscalar(node) or getattr(node, "shape", None) == ()
 
 
 def is_traced(tree: PyTree) -> bool:

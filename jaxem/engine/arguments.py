@@ -31,6 +31,8 @@ def require_count(argument: str, value: Any, *, least: int, most: int) -> None:
 def as_params(params: Any, argument: str) -> Params:
     """Return the parameters, or those of a result, with an array at every leaf."""
     params = params.params if isinstance(params, Result) else {} if params is None else params
+    if isinstance(params, list) and all(isinstance(leaf, Array) for leaf in params):
+        return params
     named = trees.by_path(params, is_leaf=trees.is_numbers)
     leaves = [as_array(leaf, trees.name(argument, path)) for path, leaf in named.items()]
     return jax.tree.unflatten(jax.tree.structure(params, is_leaf=trees.is_numbers), leaves)

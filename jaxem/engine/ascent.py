@@ -133,15 +133,16 @@ def climb(hill: Hill, precision: float) -> Climb:
 
 
 class OptimizerState(NamedTuple):
-    """The optax state, and the factor by which its updates are cut after they failed to raise Q."""
+    """The optax state, the factor by which its updates are cut after they failed to raise Q, and Q's last slope."""
 
     inner: Any
     trust: Array
+    steepness: Array
 
 
 def start_optimizer(optimizer: optax.GradientTransformation, chart: Chart) -> OptimizerState:
     """Return a fresh state. The optimizer sees free coordinates, arranged like the parameters."""
-    return OptimizerState(optimizer.init(chart.as_tree(chart.origin)), jnp.ones((), chart.origin.dtype))
+    return OptimizerState(optimizer.init(chart.as_tree(chart.origin)), *jnp.ones(2, chart.origin.dtype))
 
 
 def follow(
@@ -157,6 +158,13 @@ def follow(
     def loss(tree: Any) -> Array:
         return -hill.value(chart.as_vector(tree))
 
+    def trust_at(gradient: Array) -> tuple[Array, Array]:
+        """Restore the trust that was lost at a maximum once Q is steep again, as on a new batch."""
+        slope = lax.stop_gradient(hill.slope(chart.origin, gradient))
+        steepness = jnp.sqrt(slope.gradient @ slope.ascent)
+        revived = steepness > jnp.maximum(10 * state.steepness, 3e-3)
+        return jnp.where(revived, 1, state.trust), steepness
+
     def advance(carry: tuple[Array, Any, Array], count: Array) -> tuple[tuple[Array, Any, Array], None]:
         position, inner, first_gradient = carry
         value, gradient = hill.value(position), hill.gradient(position)
@@ -164,8 +172,9 @@ def follow(
         live = gradient != 0
         descent = chart.as_tree(jnp.where(live, -gradient, 0))
         updates, inner = update(descent, inner, chart.as_tree(position), value=-value, grad=descent, value_fn=loss)
-        position += state.trust * jnp.where(live, chart.as_vector(updates), 0)
-        return (position, inner, jnp.where(count == 0, gradient, first_gradient)), None
+        first_gradient = jnp.where(count == 0, gradient, first_gradient)
+        position += trust_at(first_gradient)[0] * jnp.where(live, chart.as_vector(updates), 0)
+        return (position, inner, first_gradient), None
 
     start = chart.origin
     (position, inner, first_gradient), _ = lax.scan(advance, (start, state.inner, 0 * start), jnp.arange(num_updates))
@@ -177,6 +186,7 @@ def follow(
     rose = quasi_newton.improves(gain, hill.noise, *ends) & ~idle
     inner = trees.select(rose | idle, inner, start_optimizer(optimizer, chart).inner)
     still_rising = gradient @ (position - start) > 0
-    trust = jnp.where(rose, jnp.minimum(state.trust * jnp.where(still_rising, 2, 1), 1), state.trust / 4)
+    trust, steepness = trust_at(first_gradient)
+    trust = jnp.where(rose, jnp.minimum(trust * jnp.where(still_rising, 2, 1), 1), trust / 4)
     climb = Climb(jnp.where(rose, position, start), first_gradient, jnp.inf, trust < _LEAST_TRUST)
-    return climb, OptimizerState(inner, jnp.maximum(trust, _LEAST_TRUST))
+    return climb, OptimizerState(inner, jnp.maximum(trust, _LEAST_TRUST), steepness)

@@ -8,13 +8,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 
 from jaxem import trees
 from jaxem.constraints import Constraint
 from jaxem.engine.problem import Problem
 from jaxem.form import Params
-from jaxem.model import Model
+from jaxem.model import Model, call_hook
 from jaxem.rows import Rows, Survey
 
 Probe = tuple[Array, dict[str, Array]]
@@ -103,7 +104,7 @@ def probe_hooks(problem: Problem, params: Params) -> Probe:
     `check_probe`.
     """
     remainder, log_prior = problem.form.remainder, problem.model.log_prior
-    total, overrun = jnp.zeros(()), {}
+    total, overrun, others = jnp.zeros(()), {}, []
     if remainder is not None:
         row = jax.tree.map(lambda leaf: leaf[0], problem.survey.sample)
         total += _scalar("log_joint", remainder, params, row, jnp.zeros((), jnp.int32))
@@ -111,7 +112,17 @@ def probe_hooks(problem: Problem, params: Params) -> Probe:
             overrun = _overruns(lambda params, z: remainder(params, row, z), params, problem.model.latent.num_values)
     if log_prior is not None:
         total += _scalar("log_prior", log_prior, params)
-    return total, overrun
+    if problem.model.statistics is not None and problem.model.maximize is not None:
+        values = jnp.arange(problem.model.latent.num_values)
+        stats = jax.vmap(problem.model.statistics, (None, None, 0))(params, row, values)
+        stats = jax.tree.map(lambda leaf: leaf.astype(problem.rows.dtype), stats)
+        others.append(call_hook(problem.model.maximize, params, stats, held=problem.space.touched_names))
+    if problem.optimizer is not None:
+        floats = jax.tree.map(lambda leaf: leaf.astype(problem.rows.dtype), params)
+        update = optax.with_extra_args_support(problem.optimizer).update
+        extras = {"value": jnp.zeros((), problem.rows.dtype), "grad": floats, "value_fn": optax.tree.sum}
+        others.append(update(floats, problem.optimizer.init(floats), floats, **extras)[0])
+    return total + optax.tree.sum(others), overrun
 
 
 def check_probe(model: Model, probe: Probe) -> None:
@@ -136,19 +147,27 @@ def _scalar(hook: str, function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _overruns(score: Callable[[Params, Array], Array], params: Params, num_values: int) -> dict[str, Array]:
-    """Lengthen each short leaf with NaN, and see whether that reaches the last z but not the first."""
+    """Find the short leaves that the last z reads past the end of.
+
+    The score then changes if such a leaf is lengthened with NaN, and not if with copies of its last entry.
+    """
     leaves, structure = jax.tree.flatten(params)
-    ends, found = jnp.array([0, num_values - 1]), {}
+
+    def scores(i: int, leaf: Array) -> Array:
+        changed = jax.tree.unflatten(structure, [*leaves[:i], leaf, *leaves[i + 1 :]])
+        return jax.vmap(score, (None, 0))(changed, jnp.array([0, num_values - 1])).reshape(2)
+
+    found = {}
     for i, (path, leaf) in enumerate(trees.by_path(params).items()):
-        if leaf.ndim and len(leaf) < num_values and jnp.issubdtype(leaf.dtype, jnp.floating):
-            padding = jnp.full((num_values - len(leaf), *leaf.shape[1:]), jnp.nan, leaf.dtype)
-            longer = jax.tree.unflatten(structure, [*leaves[:i], jnp.concatenate([leaf, padding]), *leaves[i + 1 :]])
+        if leaf.ndim and 0 < len(leaf) < num_values and jnp.issubdtype(leaf.dtype, jnp.floating):
+            # Round starting values invite coincidences.
+            leaf, widths = 0.83 * leaf + 0.01, [(0, num_values - len(leaf))] + [(0, 0)] * (leaf.ndim - 1)
+            longer = jnp.pad(leaf, widths, mode="edge"), jnp.pad(leaf, widths, constant_values=jnp.nan)
             try:
-                before, after = (jnp.isnan(jax.vmap(score, (None, 0))(each, ends)) for each in (params, longer))
+                plain, copied, poisoned = (scores(i, each) for each in (leaf, *longer))
             except (TypeError, ValueError):
                 continue  # Its length matters to the function, so that axis is not indexed by z.
-            if after.shape == (2,):
-                found["/".join(path)] = after[1] & ~after[0] & ~before[1]
+            found["/".join(path)] = jnp.isclose(plain, copied).all() & jnp.isnan(poisoned[1])
     return found
 
 

@@ -15,7 +15,7 @@ from jaxem.engine.ascent import OptimizerState
 from jaxem.engine.checks import Probe, check_probe, probe_hooks
 from jaxem.engine.compiling import compiled
 from jaxem.engine.intake import resumed, take_in, with_optimizer
-from jaxem.engine.maximization import with_implied_constraints
+from jaxem.engine.maximization import adapted
 from jaxem.engine.problem import Problem, summarized
 from jaxem.engine.result import Callback, Result, Status, warn_of_bad_ending
 from jaxem.engine.search import Search
@@ -121,11 +121,11 @@ def _begin(
 ) -> tuple[Problem, Search, Probe]:
     problem = summarized(problem)
     probe = probe_hooks(problem, given) if complete else None
-    problem = with_implied_constraints(problem, given) if complete else problem
+    problem = adapted(problem, given) if complete else problem
     starts = make_starts(problem, given, complete, typed_key(key), restarts)
     first = jax.tree.map(lambda leaf: leaf[0], starts)
     if probe is None:
-        probe, problem = probe_hooks(problem, first), with_implied_constraints(problem, first)
+        probe, problem = probe_hooks(problem, first), adapted(problem, first)
     state = search.begin(problem, settings, starts, resumed(problem, first, optimizer_state), capacity)
     # A compiled function would copy the data in order to return it.
     return problem.with_data_of(None), state, probe

@@ -10,7 +10,7 @@ import numpy as np
 import optax
 
 from jaxem import trees
-from jaxem.data import as_rows
+from jaxem.data import as_array, as_rows
 from jaxem.engine.arguments import as_params, require_count, require_model
 from jaxem.engine.ascent import OptimizerState, start_optimizer
 from jaxem.engine.checks import check_columns, check_data, check_size, check_value
@@ -122,7 +122,12 @@ def _own_shapes(model: Model, structure: Any, leaves: tuple[Any, ...], dtype: np
 
 def _conform(given: Params, shapes: Params, argument: str) -> Params:
     """Check given parameters against those of the model's own start. Axes of length one may be left out."""
-    named, wanted = trees.by_path(given), trees.by_path(shapes)
+    wanted = trees.by_path(shapes)
+    if isinstance(given, dict):
+        # A tuple of numbers, or a list of matrices, stands for one array.
+        arrays = [name for name in given if (name,) in wanted]
+        given = given | {name: as_array(given[name], trees.name(argument, (name,))) for name in arrays}
+    named = trees.by_path(given)
     if () in named and () not in wanted:
         raise ValueError(f"{argument} must be a dict with keys from {['/'.join(path) for path in wanted]}.")
     trees.spread(named, shapes, argument)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -96,8 +96,10 @@ def maximize(
     # The way into coordinates and back would round parameters that have not moved.
     reached = chart.params(position)
     reached = differentiated_as(trees.select((position == chart.origin).all(), base, reached), reached)
-    # A gradient that is not finite must end the fit, not pass for a flat one.
-    defined = jnp.isfinite(climb.first_gradient).all()
+    # A gradient that is not finite, or a run to infinity where its square underflows, must not pass for flat.
+    huge = jnp.abs(chart.origin) > 0.01 * jnp.finfo(position.dtype).max ** 0.5
+    runaway = huge & (jnp.abs(climb.first_gradient * chart.origin) > 1e-3)
+    defined = (jnp.isfinite(climb.first_gradient) & ~runaway).all()
     reached = trees.select(defined, reached, chart.params(jnp.full_like(position, jnp.nan)))
     slope = hill.slope(chart.origin, climb.first_gradient)
     correction = jnp.where(climb.stuck, 0, slope.ascent) - (position - chart.origin)
@@ -147,7 +149,26 @@ def plan(problem: Problem, params: Params) -> ClosedForm:
     return plans[0]._replace(params=params)
 
 
-def with_implied_constraints(problem: Problem, params: Params) -> Problem:
+def adapted(problem: Problem, params: Params) -> Problem:
+    """Complete a problem with what only parameters can show."""
+    return _with_implied_constraints(_without_idle_floors(problem, params), params)
+
+
+def _without_idle_floors(problem: Problem, params: Params) -> Problem:
+    """Lift the penalty from the components in which only held entries decide it, such as a held narrow spike."""
+    space, (leaves, structure) = problem.space, jax.tree.flatten(params)
+    penalty = problem.form.penalty(params, problem.summary) if any(space.touched) else None
+    if penalty is None:
+        return problem
+    halved = [
+        leaf if held else jnp.where(False if mask is None else mask, leaf, leaf / 2)
+        for leaf, held, mask in zip(leaves, space.held, space.masks, strict=True)
+    ]
+    moved = problem.form.penalty(jax.tree.unflatten(structure, halved), problem.summary)
+    return dataclasses.replace(problem, floored=~jnp.isclose(cast(Array, moved), penalty, atol=0))
+
+
+def _with_implied_constraints(problem: Problem, params: Params) -> Problem:
     """Mark the results of a user's closed form that have no declared constraint."""
     space = problem.space
     if problem.model.maximize is None or Constraint() not in space.constraints:

@@ -12,7 +12,7 @@ from jaxem import trees
 from jaxem.engine import arguments, checks, inference, intake
 from jaxem.engine.compiling import compiled
 from jaxem.engine.expectation import expect
-from jaxem.engine.maximization import maximize, with_implied_constraints
+from jaxem.engine.maximization import adapted, maximize
 from jaxem.engine.problem import Problem, summarized, weighted
 from jaxem.engine.reduction import Block
 from jaxem.form import Params
@@ -86,7 +86,7 @@ _probe = jax.jit(checks.probe_hooks)
 
 
 def _step(problem: Problem, params: Params, differentiable: bool) -> tuple[Params, Array]:
-    problem = with_implied_constraints(summarized(problem), params)
+    problem = adapted(summarized(problem), params)
     inner = problem.inward(params)
     expectation = expect(problem, inner)
     state = intake.resumed(problem, inner, None)

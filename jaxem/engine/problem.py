@@ -25,6 +25,7 @@ class Problem:
     Attributes:
         summary: what the form derives from the data.
         constant: the weighted sum of the form's base.
+        floored: (K,) the values of z that the form's penalty applies to; None for all.
         optimizer: the user's, for the gradient M-step, with the number of its updates in one M-step.
     """
 
@@ -34,6 +35,7 @@ class Problem:
     space: Space
     summary: Summary = None
     constant: Array | float = 0.0
+    floored: Array | None = None
     optimizer: optax.GradientTransformation | None = field(default=None, metadata={"static": True})
     optimizer_steps: int = field(default=10, metadata={"static": True})
 

@@ -61,7 +61,9 @@ def is_trusted(problem: Problem, kernel: Kernel) -> Array:
 def offsets_of(problem: Problem, params: Params) -> Array:
     """Return what a fit adds to each value's scores, (K,): minus the penalty."""
     penalty = problem.form.penalty(params, problem.summary)
-    return jnp.zeros(problem.model.latent.num_values, problem.rows.dtype) if penalty is None else -penalty
+    if penalty is None:
+        return jnp.zeros(problem.model.latent.num_values, problem.rows.dtype)
+    return -penalty if problem.floored is None else jnp.where(problem.floored, -penalty, 0)
 
 
 def block_size_for(problem: Problem, kernel: Kernel) -> int:

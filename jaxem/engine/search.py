@@ -157,7 +157,8 @@ def _next_run(problem: Problem, settings: Settings, search: Search) -> Search:
 
 
 def _collapsed(problem: Problem, point: Point) -> Array:
-    return jnp.broadcast_to(problem.form.collapsed(point.params, problem.summary), point.counts.shape)
+    collapsed = jnp.broadcast_to(problem.form.collapsed(point.params, problem.summary), point.counts.shape)
+    return collapsed if problem.floored is None else collapsed & problem.floored
 
 
 def _rank(problem: Problem, run: Outcome) -> Array:

@@ -1,6 +1,5 @@
 """k-means as hard EM, and soft k-means as a Gaussian mixture with only its means free."""
 
-import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -29,52 +28,54 @@ def kmeans(num_clusters: int, *, soft: bool = False) -> Model:
     mixture of normals with those posteriors. `temperature` is a fixed parameter; unless `init` gives it, it is twice
     the variance within the starting clusters.
     """
-    return _kmeans(Discrete(num_clusters, hard=not soft))
-
-
-@functools.cache
-def _kmeans(latent: Discrete) -> Model:
-    form = _Hard() if latent.hard else _Soft("spherical")
-
-    def start(key: Array, data: Array, weights: Array, labels: Array | None, given: Params, gaps: int | None) -> Params:
-        options = {"labels": labels, "centres": given.get("means"), "complete": gaps == 0}
-        tries = 4 if latent.num_values <= 32 else 1
-        groups = cluster(key, data, weights, latent.num_values, keep_units=True, tries=tries, **options)
-        seen = jnp.where(jnp.isnan(data), 0, weights[:, None])
-        pivot = jnp.nan_to_num(data[jnp.argmax(weights)])[None]
-        centred = jnp.nan_to_num(data - pivot)
-        counts, sums = (group_sums(groups, values, latent.num_values) for values in (seen, seen * centred))
-        means = ratio_or(sums, counts, ratio_or(sums.sum(0), counts.sum(0), 0)[None])
-        if latent.hard:
-            return {"means": means + pivot}
-        variance = (seen * (centred - means[groups]) ** 2).sum() / seen.sum()
-        return {"means": means + pivot, "temperature": jnp.where(variance > 0, 2 * variance, 1)}
-
-    def log_joint(params: Params, x: Array, z: Array) -> Array:
-        return form.log_density(params, x, z) - (0 if latent.hard else math.log(latent.num_values))
-
-    temperature = {} if latent.hard else {"temperature": positive}
+    latent = Discrete(num_clusters, hard=not soft)
+    form = _Soft("spherical", int(num_clusters)) if soft else _Hard(int(num_clusters))
+    temperature = {"temperature": positive} if soft else {}
     return Model(
-        log_joint,
+        form.log_density,
         latent,
         constraints=temperature,
         fixed=tuple(temperature),
-        init=start,
+        init=form.seed,
         form=form,
         prepare=form.prepare,
     )
+
+
+def _seed(
+    size: int, key: Array, data: Array, weights: Array, labels: Array | None, given: Params, gaps: int | None
+) -> tuple[Array, Array]:
+    """Return the means of a clustering of the rows, and the variance about them."""
+    centres, tries = given.get("means"), 4 if size <= 32 else 1
+    groups = cluster(
+        key, data, weights, size, labels=labels, centres=centres, complete=gaps == 0, keep_units=True, tries=tries
+    )
+    seen = jnp.where(jnp.isnan(data), 0, weights[:, None])
+    pivot = jnp.nan_to_num(data[jnp.argmax(weights)])[None]
+    centred = jnp.nan_to_num(data - pivot)
+    counts, sums = (group_sums(groups, values, size) for values in (seen, seen * centred))
+    means = ratio_or(sums, counts, ratio_or(sums.sum(0), counts.sum(0), 0)[None])
+    return means + pivot, (seen * (centred - means[groups]) ** 2).sum() / seen.sum()
 
 
 @dataclass(frozen=True)
 class _Soft(Gaussian):
     """The Gaussian kernels, with equal weights and a variance of half the temperature."""
 
+    size: int = 1
+
+    def seed(
+        self, key: Array, data: Array, weights: Array, labels: Array | None, given: Params, gaps: int | None
+    ) -> Params:
+        means, variance = _seed(self.size, key, data, weights, labels, given, gaps)
+        return {"means": means, "temperature": jnp.where(variance > 0, 2 * variance, 1)}
+
     def normals(self, params: Params) -> Ellipsoids:
         return AlignedEllipsoids(jnp.asarray(params["means"]), jnp.asarray(params["temperature"]) / 2)
 
     def log_density(self, params: Params, x: Array, z: Array) -> Array:
         own = {"means": jnp.asarray(params["means"])[z][None], "temperature": params["temperature"]}
-        return self.normals(own).whiten(jnp.asarray(x).reshape(1, -1), gaps=1).log_densities[0, 0]
+        return self.normals(own).whiten(jnp.asarray(x).reshape(1, -1), gaps=1).log_densities[0, 0] - math.log(self.size)
 
     def kernel(self, params: Params, setting: Setting) -> Kernel:
         return super().kernel(params, _equal_weights(setting))
@@ -109,6 +110,13 @@ class _Centroids(NamedTuple):
 @dataclass(frozen=True)
 class _Hard(Family):
     """Distances over the observed entries. Once a row's cluster is chosen, all arithmetic is about its centre."""
+
+    size: int
+
+    def seed(
+        self, key: Array, data: Array, weights: Array, labels: Array | None, given: Params, gaps: int | None
+    ) -> Params:
+        return {"means": _seed(self.size, key, data, weights, labels, given, gaps)[0]}
 
     @property
     def remainder(self) -> None:

@@ -1,6 +1,5 @@
 """Finite mixtures of any family."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -39,7 +38,7 @@ def mixture(
     if not isinstance(prior, bool):
         raise ValueError(f"prior must be True or False. Give its strength as init={{'prior_strength': {prior!r}}}.")
     latent = Discrete(num_components)
-    form = _shared(Mixture(family, int(num_components), prior))
+    form = Mixture(family, int(num_components), prior)
     strength = {PRIOR_STRENGTH: positive} if prior else {}
     return Model(
         form.log_joint,
@@ -162,9 +161,3 @@ class Mixture(Form):
 
     def _weighted(self, params: Params, setting: Setting) -> Setting:
         return setting._replace(offsets=setting.offsets + safe_log(params["weights"]))
-
-
-@functools.cache
-def _shared(form: Mixture) -> Mixture:
-    """Return one object for all equal forms: a model compares its hooks, bound methods, by identity."""
-    return form
