@@ -22,6 +22,8 @@ from tests.helpers import (
     two_normals,
 )
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
 TWO = jaxem.models.gaussian_mixture(2)
 X = blobs(np.random.default_rng(0))[0]
 COUNTS = np.round(10 * X + 40)

@@ -35,7 +35,8 @@ def at_root(residual: LinearMap, root: Array, scale: Array, valid: Array) -> Arr
         # Inside a scan, jax 0.10 drops a custom derivative once it has used it, and a second derivative would
         # silently be that of this function. A Newton step of length zero has the right one.
         value, jacobian = jax.linearize(residual, lax.stop_gradient(root))
-        return root - tangent_solve(jacobian, jnp.where(valid, value - lax.stop_gradient(value), 0))
+        step = tangent_solve(jacobian, jnp.where(valid, value - lax.stop_gradient(value), 0))
+        return root - jnp.where(jnp.isfinite(step), step, 0)
 
     return differentiated_as(root, lax.custom_root(residual, root, stay, tangent_solve))
 

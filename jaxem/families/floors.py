@@ -14,7 +14,7 @@ def variance_floor(sample: Array, means: Array, variances: Array, num_components
     # Sorting is slow, and eight rows a cluster are enough.
     sample = sample[:: min(4, max(len(sample) // (8 * num_components), 1))]
     widths = _peak_widths(sample, num_components)
-    local = 8 * _neighbour_scales(sample, widths, num_components)
+    local = 8 * _neighbour_scales(sample, variances, num_components)
     widths = jnp.where(local > 0, jnp.minimum(widths, local), widths)
     # A column can look constant in the sample, or be so.
     fallback = jnp.where(variances > 0, variances, jnp.where(means != 0, means**2, 1))
@@ -25,15 +25,15 @@ def variance_floor(sample: Array, means: Array, variances: Array, num_components
     return jnp.maximum(floor, 64 * limits.tiny)
 
 
-def _neighbour_scales(sample: Array, widths: Array, num_components: int) -> Array:
+def _neighbour_scales(sample: Array, variances: Array, num_components: int) -> Array:
     """Return each column's deviation within clusters, judged from nearest neighbours; zero if they agree in it.
 
     Many tight clusters in many columns can look smooth in every single one.
     """
     size, num_columns = sample.shape
     queries = sample[:: size // 16]
-    scaled = lax.stop_gradient(sample / jnp.where(widths > 0, widths, 1)[None]).T
-    distances = jnp.nanmean((scaled[None] - scaled.T[:: size // 16, :, None]) ** 2, axis=1)
+    offsets = lax.stop_gradient(sample.T[None] - queries[:, :, None])
+    distances = jnp.nanmean(offsets**2 / lax.stop_gradient(jnp.where(variances > 0, variances, 1))[None, :, None], 1)
     distances = jnp.where(distances > 0, distances, jnp.inf)
     nearest = distances.min(1)
     # The nearer half leaves out the rows whose cluster has no other in the sample.

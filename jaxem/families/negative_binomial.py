@@ -12,7 +12,7 @@ from jaxem.families.family import PRIOR_STRENGTH, Partition, prior_strength
 from jaxem.families.independent import Independent
 from jaxem.families.poisson import PseudoCounts, draw_poisson
 from jaxem.families.saddlepoint import deviance, saturated, stirling_error
-from jaxem.form import Kernel, Params, Setting, Statistics, safe_log, smallest_count
+from jaxem.form import Kernel, Params, Setting, Statistics, safe_log
 from jaxem.latents.discrete import LogJoint
 from jaxem.rows import Survey
 
@@ -88,4 +88,5 @@ class NegativeBinomial(Independent):
 
 def _dispersions(params: Params) -> Array:
     """Return the dispersions, with one that no count can tell from zero in place of zero."""
-    return jnp.maximum(params["dispersions"], smallest_count(params["dispersions"].dtype))
+    # Any smaller, and the second derivative would overflow.
+    return jnp.maximum(params["dispersions"], float(jnp.finfo(jnp.result_type(params["dispersions"])).eps) ** 1.4)

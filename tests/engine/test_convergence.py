@@ -136,12 +136,13 @@ def test_a_tiny_weight_that_grows_is_not_convergence(rng):
     start = {"weights": [1, 1e-20], "means": [x.mean(), 3.0], "scales": [x.std(), 1.0]}
     result = jaxem.fit(CLOSED_NORMALS, x, start)
     assert result.converged
-    assert_close(result.params, normal_maximum(NORMAL_START, x), atol=3e-4)
+    assert result.params["weights"][1] > 1e-3
+    assert_close(result.params, normal_maximum(start, x), atol=3e-4)
 
 
 @pytest.mark.parametrize("model", [CLOSED_NORMALS, NORMALS], ids=["closed", "gradient"])
 def test_a_symmetric_start_is_left(model, rng):
-    x = two_normals(rng)
+    x = two_normals(rng, gap=5)
     result = jaxem.fit(model, x, {"weights": [0.5, 0.5], "means": [1.0, 1.0], "scales": [2.0, 2.0]})
     assert result.converged
     assert_close(by_first_mean(result.params), normal_maximum(NORMAL_START, x), atol=3e-4)

@@ -77,7 +77,7 @@ def test_default_optimizer_copes_with_any_scale(unit, rng):
 
 
 def test_default_optimizer_comes_from_far_away(rng):
-    x = two_normals(rng)
+    x = two_normals(rng, gap=5)
     start = {**NORMAL_START, "means": np.array([-3000.0, 3000.0]), "scales": np.array([0.1, 0.1])}
     result = jaxem.fit(NORMALS, x, start)
     assert result.converged

@@ -8,7 +8,7 @@ import jaxem
 from tests.families.cases import CASES
 from tests.helpers import assert_derivatives, blobs
 
-pytestmark = [pytest.mark.filterwarnings("ignore::jaxem.FitWarning"), pytest.mark.usefixtures("unoptimized")]
+pytestmark = pytest.mark.filterwarnings("ignore::jaxem.FitWarning")
 
 BOTH = pytest.mark.parametrize("options", [{}, {"tol": 0, "max_steps": 2}], ids=["implicit", "steps"])
 COUNTS = {
@@ -52,3 +52,10 @@ def test_kmeans(soft, options, rng):
         return score(jaxem.fit(jaxem.models.kmeans(2, soft=soft), x, start, **options))
 
     assert_derivatives(loss, (blobs(rng, 100, gap=3)[0], np.array(2.0)))
+
+
+def test_a_dispersion_at_its_limit_gives_the_poisson_derivative(rng):
+    x = np.r_[rng.binomial(6, 0.5, 100), rng.binomial(60, 0.5, 100)].astype(np.float32)
+    model = CASES["negative_binomial"].model()
+    gradient = jax.grad(lambda w: jaxem.fit(model, x, weights=w).params["means"].sum())(np.ones(200, np.float32))
+    np.testing.assert_allclose(gradient, (x - np.repeat([x[:100].mean(), x[100:].mean()], 100)) / 100, atol=1e-3)
