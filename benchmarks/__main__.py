@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+from dataclasses import replace
 
 from benchmarks import report
 from benchmarks.tables import TABLES, Row
@@ -15,6 +16,7 @@ def main() -> int:
     parser.add_argument("names", nargs="*", help=f"rows to run, or how their names begin: {', '.join(names)}")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to check that everything works")
     parser.add_argument("--repeats", type=int, help="timed calls of each contender (3; with --quick, 1)")
+    parser.add_argument("--steps", type=int, help="steps of each timed call, where they are fixed (most rows: 20)")
     options = parser.parse_args()
     if unknown := [prefix for prefix in options.names if not any(name.startswith(prefix) for name in names)]:
         parser.error(f"no row begins with {' or '.join(unknown)}. The rows are {', '.join(names)}.")
@@ -27,12 +29,15 @@ def main() -> int:
     print(f"# Benchmarks\n\n{report.machine()}")
     print(f"- Times: medians of {repeats} interleaved warm calls, in float32 unless noted")
     print("- Scores: the log-likelihood per row, or minus the inertia per row, recomputed in float64")
+    if options.steps:
+        print(f"- Each call takes {options.steps} steps, over which its fixed costs are spread")
     if options.quick:
         print("- **Tiny sizes: these figures say nothing about the targets.**")
 
     sound = True
     for title, rows in TABLES.items():
         if chosen := [row for row in rows if row.name.startswith(tuple(options.names) or "")]:
+            chosen = [row._replace(task=replace(row.task, steps=options.steps or row.task.steps)) for row in chosen]
             sound &= print_table(title, chosen, repeats, quick=options.quick)
     return 0 if sound else 1
 

@@ -147,7 +147,9 @@ class _Hard(Family):
             x = (x - centre).T
             if setting.gaps:
                 return 2 * means @ jnp.nan_to_num(x) - means**2 @ (~jnp.isnan(x)).astype(x.dtype)
-            return jnp.concatenate([2 * means, -norms[:, None]], 1) @ jnp.concatenate([x, jnp.ones_like(x[:1])])
+            natural, ones = jnp.concatenate([2 * means, -norms[:, None]], 1), jnp.ones_like(x[:1])
+            # With many columns, the product's own transposition is faster than a copy with rows last.
+            return natural @ (jnp.concatenate([x, ones]) if len(x) < 32 else jnp.concatenate([x.T, ones.T], 1).T)
 
         # Only the choice rests on the expanded distances, so their error must be small beside the centres' gaps.
         gaps = norms[:, None] + norms[None] - 2 * means @ means.T + jnp.diag(jnp.full_like(norms, jnp.inf))

@@ -31,7 +31,9 @@ def score(result):
 @pytest.mark.parametrize("name", CASES)
 def test_mixtures(name, options, rng):
     case = CASES[name]
-    data = case.data(300, np.float64)
+    # On fewer rows, one logistic component separates its own and has no maximum.
+    size = 3000 if name == "logistic_regression" else 300
+    data = case.data(size, np.float64)
 
     def loss(inputs):
         weights, stretch = inputs
@@ -40,7 +42,7 @@ def test_mixtures(name, options, rng):
             rows = jax.tree.map(lambda leaf: (leaf.T * (stretch if leaf.ndim == 1 else stretch[None])).T, rows)
         return score(jaxem.fit(case.model(), rows, case.params(), weights=weights, **options))
 
-    assert_derivatives(loss, (0.5 + rng.random(300), np.ones(300)))
+    assert_derivatives(loss, (0.5 + rng.random(size), np.ones(size)))
 
 
 @BOTH
