@@ -43,12 +43,28 @@ def kmeans(num_clusters: int, *, soft: bool = False) -> Model:
 
 
 def _seed(
-    size: int, key: Array, data: Array, weights: Array, labels: Array | None, given: Params, gaps: int | None
+    size: int,
+    key: Array,
+    data: Array,
+    weights: Array,
+    labels: Array | None,
+    given: Params,
+    gaps: int | None,
+    seeds_only: bool = False,
 ) -> tuple[Array, Array]:
     """Return the means of a clustering of the rows, and the variance about them."""
     centres, tries = given.get("means"), 4 if size <= 32 else 1
     groups = cluster(
-        key, data, weights, size, labels=labels, centres=centres, complete=gaps == 0, keep_units=True, tries=tries
+        key,
+        data,
+        weights,
+        size,
+        labels=labels,
+        centres=centres,
+        complete=gaps == 0,
+        keep_units=True,
+        tries=tries,
+        seeds_only=seeds_only,
     )
     seen = jnp.where(jnp.isnan(data), 0, weights[:, None])
     pivot = jnp.nan_to_num(data[jnp.argmax(weights)])[None]
@@ -116,7 +132,12 @@ class _Hard(Family):
     def seed(
         self, key: Array, data: Array, weights: Array, labels: Array | None, given: Params, gaps: int | None
     ) -> Params:
-        return {"means": _seed(self.size, key, data, weights, labels, given, gaps)[0]}
+        # With few sampled rows a cluster and many columns, centres that average several would rob those that stay alone.
+        return {
+            "means": _seed(
+                self.size, key, data, weights, labels, given, gaps, self.size > 64 and gaps == 0 and data.shape[1] >= 32
+            )[0]
+        }
 
     @property
     def remainder(self) -> None:

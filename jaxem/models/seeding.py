@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jaxem.families import deviations
 from jaxem.latents.discrete import first_maximum, group_sums
+from jaxem.tracing import shortcut, written_out
 
 _LLOYD_STEPS = 8
 _FAR = 1e30
@@ -63,12 +64,14 @@ def cluster(
     complete: bool = False,
     keep_units: bool = False,
     tries: int = 4,
+    seeds_only: bool = False,
 ) -> Array:
     """Return a group, (M,), for each row of `values`, (M, E). NaN is missing, unless they are known to be `complete`.
 
     Labelled rows keep their label. With `centres`, (K, E), each other row joins the nearest. Unless the units are to
     be kept, the first try divides each column by its deviation and each later one by its deviation within the groups
-    of the try before, so that distant clusters do not hide close ones.
+    of the try before, so that distant clusters do not hide close ones. With `seeds_only`, a group holds just its
+    seed or its labelled rows, and other rows get -1.
     """
     values, weights, centres = lax.stop_gradient((values, weights, centres))
     labels = jnp.full(len(values), -1, jnp.int32) if labels is None else labels
@@ -95,7 +98,12 @@ def cluster(
 
     def attempt(spreads: Array, draws: Array) -> tuple[Array, tuple[Array, Array]]:
         scaled = points._replace(values=points.values * lax.rsqrt(spreads)[None])
-        groups, centres = _lloyd(scaled, _seed(scaled, draws))
+        centres = _seed(scaled, draws, sparse=seeds_only)
+        if seeds_only:
+            groups = scaled.assign(centres)
+            is_seed = (scaled.values == centres[groups]).all(1)
+            return spreads, (jnp.where(is_seed, groups, scaled.labels), jnp.zeros((), values.dtype))
+        groups, centres = _lloyd(scaled, centres)
         within = spreads * (points.weights @ points.masked(scaled.values - centres[groups]) ** 2)
         if keep_units:
             return spreads, (groups, within.sum())
@@ -112,9 +120,24 @@ def cluster(
     return jnp.zeros_like(labels).at[order].set(groups[best], unique_indices=True)
 
 
-def _seed(points: _Points, draws: Array) -> Array:
-    """Choose centres (Arthur and Vassilvitskii, 2007). A group with labelled points starts at their mean."""
+def _seed(points: _Points, draws: Array, *, sparse: bool) -> Array:
+    """Choose centres (Arthur and Vassilvitskii, 2007). A group with labelled points starts at their mean.
+
+    `sparse` is for complete points that number only a few to each of many centres.
+    """
     means, known = points.means(points.labels, jnp.zeros((len(draws), points.values.shape[1]), draws.dtype))
+
+    columns, norms = written_out(points.values.T), (points.values**2).sum(1)
+
+    def distances(candidates: Array, nearest: Array) -> Array:
+        if not sparse:
+            return points.distances(candidates)
+        # A product is many times faster, and will do while the distances left are far above its rounding.
+        return shortcut(
+            points.weights @ nearest > 1e-3 * points.weights @ norms,
+            lambda: jnp.maximum((candidates**2).sum(1)[:, None] - 2 * candidates @ columns + norms[None], 0),
+            lambda: points.distances(candidates),
+        )
 
     def add(state: tuple[Array, Array, Array], draws: Array) -> tuple[tuple[Array, Array, Array], None]:
         nearest, centres, turns = state
@@ -123,8 +146,11 @@ def _seed(points: _Points, draws: Array) -> Array:
         totals = jnp.cumsum(points.weights * (nearest + 1e-20))
         chosen = (totals[None] <= totals[-1] * draws[:, None]).sum(1)
         candidates = jnp.where(known[k], means[k][None], points.values[chosen])
-        options = jnp.minimum(nearest[None], points.distances(candidates))
+        options = jnp.minimum(nearest[None], distances(candidates, nearest))
         potentials = options @ points.weights
+        if sparse:
+            # A sampled row stands for others near it, not on it, so its own gain is no evidence.
+            potentials += jnp.where(nearest[chosen] < _FAR, points.weights[chosen] * nearest[chosen], 0)
         best = jnp.argmax(potentials <= potentials.min() * (1 + 1e-4))
         return (options[best], centres.at[k].set(candidates[best]), turns.at[k].set(-1)), None
 

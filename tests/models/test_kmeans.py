@@ -93,3 +93,11 @@ def test_soft_kmeans_takes_its_temperature(rng):
     np.testing.assert_allclose(result.log_likelihood, np.log(density).sum(), rtol=1e-6)
     np.testing.assert_allclose(model.log_joint(result.params, x[0], 1), np.log(w[0, 1] * density[0]), rtol=1e-5)
     assert result.params["temperature"] == 1.5
+
+
+def test_many_wide_clusters_are_all_seeded(rng):
+    centres = 5 * rng.normal(size=(80, 32))
+    x = (centres[np.arange(8000) % 80] + rng.normal(size=(8000, 32))).astype(np.float32)
+    result = jaxem.fit(kmeans(80), x)
+    assert_is_fixed_point(kmeans(80), result, x)
+    assert -result.objective < distances(x, centres).min(1).sum()
