@@ -132,7 +132,7 @@ class _Hard(Family):
     def seed(
         self, key: Array, data: Array, weights: Array, labels: Array | None, given: Params, gaps: int | None
     ) -> Params:
-        # With few sampled rows a cluster and many columns, centres that average several would rob those that stay alone.
+        # With many columns and few sampled rows a cluster, centres that average several rob those that stay alone.
         return {
             "means": _seed(
                 self.size, key, data, weights, labels, given, gaps, self.size > 64 and gaps == 0 and data.shape[1] >= 32
