@@ -182,7 +182,9 @@ def test_the_implicit_derivative_is_matrix_free(rng):
     x = rng.normal(size=(32, 100_000)).astype(np.float32)
     model = jaxem.Model(lambda p, x, z: -0.5 * ((x - p) ** 2).sum(), jaxem.Discrete(1))
     gradient = jax.jit(jax.grad(lambda x: (jaxem.fit(model, x, jnp.zeros(100_000)).params ** 2).sum()))(x)
-    np.testing.assert_allclose(gradient, np.tile(x.mean(0) / 16, (32, 1)), atol=1e-5)
+    # The fit and the solve both bound their error over all coordinates together.
+    expected = np.tile(x.mean(0) / 16, (32, 1))
+    assert np.linalg.norm(gradient - expected) < 1e-4 * np.linalg.norm(expected)
 
 
 def test_memory_of_a_derivative_through_the_steps():

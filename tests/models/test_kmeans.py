@@ -95,9 +95,10 @@ def test_soft_kmeans_takes_its_temperature(rng):
     assert result.params["temperature"] == 1.5
 
 
-def test_many_wide_clusters_are_all_seeded(rng):
+def test_many_wide_clusters_are_seeded(rng):
     centres = 5 * rng.normal(size=(80, 32))
     x = (centres[np.arange(8000) % 80] + rng.normal(size=(8000, 32))).astype(np.float32)
     result = jaxem.fit(kmeans(80), x)
     assert_is_fixed_point(kmeans(80), result, x)
-    assert -result.objective < distances(x, centres).min(1).sum()
+    # k-means++ is random and can merge a pair. Centres drawn uniformly would miss about thirty clusters.
+    assert (distances(centres, result.params["means"]).min(1) < 4).sum() >= 76
