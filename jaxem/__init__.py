@@ -6,16 +6,20 @@ from jaxem.engine.fit import fit
 from jaxem.engine.inference import impute, log_likelihood, posterior, predict, sample
 from jaxem.engine.pieces import e_step, lower_bound, m_step, q_function, step
 from jaxem.engine.result import FitWarning, Progress, Result, Status
+from jaxem.engine.sequential import filtered, forecast, pair_posterior, sample_posterior
 from jaxem.form import Form, Kernel, Setting, Statistics
 from jaxem.latents.discrete import Discrete
+from jaxem.latents.latent import Forecast, Normal
 from jaxem.model import Model
 
 __all__ = [
     "Discrete",
     "FitWarning",
+    "Forecast",
     "Form",
     "Kernel",
     "Model",
+    "Normal",
     "Progress",
     "Result",
     "Setting",
@@ -24,16 +28,20 @@ __all__ = [
     "constraints",
     "e_step",
     "families",
+    "filtered",
     "fit",
+    "forecast",
     "impute",
     "log_likelihood",
     "lower_bound",
     "m_step",
     "models",
     "num_parameters",
+    "pair_posterior",
     "posterior",
     "predict",
     "q_function",
     "sample",
+    "sample_posterior",
     "step",
 ]

@@ -1,4 +1,4 @@
-"""Turning data as people hold it into arrays on the device, and refusing what cannot be fitted."""
+"""From the data and what the user says about it to rows on the device."""
 
 import dataclasses
 from typing import Any
@@ -6,163 +6,116 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from jaxem import trees
+from jaxem import sequences, trees
+from jaxem.arrays import HostOrDevice, arithmetic_dtype, as_array, check_narrowing, count_rows, to_device
+from jaxem.latents.discrete import Discrete, Enumerated
+from jaxem.latents.latent import Sequential
 from jaxem.model import Model
-from jaxem.rows import Rows
+from jaxem.rows import Rows, outcomes, with_outcomes
+from jaxem.sequences import Packing
 from jaxem.trees import PyTree
-
-HostOrDevice = np.ndarray | Array
-
-_ROWS_EXAMINED = 1024
-_USE_64_BITS = "or turn on 64-bit mode with jax.config.update('jax_enable_x64', True)"
+from jaxem.units import number_groups
 
 
-def as_rows(model: Model, data: Any, weights: Any = None, labels: Any = None, posterior: Any = None) -> Rows:
-    """Check the shapes and types of the user's arrays, and put them on the device."""
+def as_rows(
+    model: Model,
+    data: Any,
+    *,
+    weights: Any = None,
+    labels: Any = None,
+    lengths: Any = None,
+    groups: Any = None,
+    posterior: Any = None,
+) -> tuple[Rows, Packing | None]:
+    """Check the shapes and types of the user's arrays, and put them on the device. Sequences go into lanes."""
+    latent = model.latent
+    if labels is not None and not isinstance(latent, Enumerated):
+        raise ValueError("labels has no meaning here: this model's latent is not discrete.")
+    if isinstance(latent, Sequential):
+        if groups is not None:
+            raise ValueError("groups has no meaning for a sequence model. Mark the sequences with lengths.")
+        return _in_lanes(model, latent, data, weights, labels, lengths)
+    if lengths is not None:
+        raise ValueError("lengths has no meaning here: this model's rows are not the steps of sequences.")
+
+    data, dtype = _prepared(model, data, weights)
+    size = count_rows(data)
+    rows = Rows(_data_to_device(model, data, dtype), dtype=dtype)
+    if labels is not None:
+        rows = dataclasses.replace(rows, labels=jax.device_put(_as_labels(labels, size, latent.num_values)))
+    if posterior is not None:
+        posterior = _shaped(posterior, "posterior", (size, latent.num_values))
+        rows = dataclasses.replace(rows, posterior=to_device(posterior[..., None], dtype))
+    if groups is not None or (isinstance(latent, Discrete) and latent.log_latent is not None):
+        return _grouped(rows, groups, weights), None
+    if weights is not None:
+        rows = dataclasses.replace(rows, weights=to_device(_shaped(weights, "weights", (size,)), dtype))
+    return rows, None
+
+
+def _prepared(model: Model, data: Any, weights: Any) -> tuple[PyTree, np.dtype]:
     named = trees.by_path(data, is_leaf=trees.is_numbers)
-    structure = jax.tree.structure(data, is_leaf=trees.is_numbers)
     arrays = [as_array(leaf, trees.name("data", path)) for path, leaf in named.items()]
     if not arrays:
         raise ValueError("data has no rows: it holds no array.")
-    dtype = _arithmetic_dtype(arrays)
+    dtype = arithmetic_dtype(arrays)
     kept = None if weights is None or trees.is_traced(weights) else weights
     for (path, leaf), array in zip(named.items(), arrays, strict=True):
         if isinstance(array, np.ndarray) and array.ndim and array.size and dtype == np.float32:
-            _check_narrowing(array, trees.name("data", path), getattr(leaf, "columns", None), kept)
-
-    data = jax.tree.unflatten(structure, arrays)
-    if model.prepare is not None:
-        data = model.prepare(data)
-    size = _count_rows(data)
-    data = jax.tree.map(lambda leaf: _to_device(leaf, dtype, keep_integers=model.prepare is None), data)
-    rows = Rows(data, dtype=dtype)
-    num_values = model.latent.num_values
-    if weights is not None:
-        rows = dataclasses.replace(rows, weights=_as_weights(weights, size, dtype))
-    if labels is not None:
-        rows = dataclasses.replace(rows, labels=_as_labels(labels, size, num_values))
-    if posterior is not None:
-        posterior = _shaped(posterior, "posterior", (size, num_values))
-        rows = dataclasses.replace(rows, posterior=_to_device(posterior, dtype))
-    return rows
+            check_narrowing(array, trees.name("data", path), getattr(leaf, "columns", None), kept)
+    data = jax.tree.unflatten(jax.tree.structure(data, is_leaf=trees.is_numbers), arrays)
+    return data if model.prepare is None else model.prepare(data), dtype
 
 
-def as_array(value: Any, argument: str) -> HostOrDevice:
-    """Return a JAX array as it is, and anything else as a NumPy array of numbers with NaN for missing ones."""
-    if isinstance(value, Array):
-        array: HostOrDevice = value
-    elif trees.is_traced(value):
-        array = jnp.asarray(value)
-    elif hasattr(value, "columns"):
-        columns = [value.iloc[:, j] if hasattr(value, "iloc") else value[c] for j, c in enumerate(value.columns)]
-        parts = [as_array(part, f"{argument} column {c!r}") for part, c in zip(columns, value.columns, strict=True)]
-        array = np.stack(parts, axis=1) if parts else np.empty((len(value), 0))
-    elif hasattr(value, "toarray"):
-        array = value.toarray()
+def _data_to_device(model: Model, data: PyTree, dtype: np.dtype) -> PyTree:
+    return jax.tree.map(lambda leaf: to_device(leaf, dtype, keep_integers=model.prepare is None), data)
+
+
+def _grouped(rows: Rows, groups: Any, weights: Any) -> Rows:
+    """Tie rows together. Without `groups`, each row is one."""
+    units = number_groups(np.arange(rows.size) if groups is None else groups, rows.size, np.dtype(rows.dtype))
+    if weights is None:
+        return dataclasses.replace(rows, units=units)
+    weights, count = as_array(weights, "weights"), len(units.weights)
+    if weights.shape == (count,) and (groups is None or count != rows.size):
+        own = to_device(weights, np.dtype(rows.dtype))
+        weights = own[units.owners]
     else:
-        array = _as_numpy(value, argument)
-    if array.dtype != bool and not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.integer, jnp.floating)):
-        found = "text" if array.dtype.kind in "SUT" else f"values of type {array.dtype}"
-        raise ValueError(f"{argument} must hold real numbers, but it holds {found}. Convert it or leave it out.")
-    return array
+        weights = to_device(_shaped(weights, "weights", (rows.size,)), np.dtype(rows.dtype))
+        own = (units.total(weights) > 0).astype(rows.dtype)
+    return dataclasses.replace(rows, weights=weights, units=dataclasses.replace(units, weights=own))
 
 
-def _as_numpy(value: Any, argument: str) -> np.ndarray:
-    try:
-        array = np.asarray(value)
-    except ValueError as error:
-        raise ValueError(f"{argument} is ragged: its rows must all have the same length.") from error
-    if array.dtype == object:
-        if hasattr(value, "isna"):
-            array = np.where(np.asarray(value.isna()), np.nan, array)
-        # NumPy would read the text "1.5" as a number.
-        text = next((entry for entry in array.flat if isinstance(entry, str | bytes)), None)
-        if text is not None:
-            raise ValueError(f"{argument} holds text, such as {text!r}. Convert it to numbers or leave it out.")
-        try:
-            array = array.astype(np.float64)
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"{argument} must hold real numbers: {error}") from error
-    return np.where(value.mask, np.nan, array) if np.ma.is_masked(value) else array
+def _in_lanes(
+    model: Model, latent: Sequential, data: Any, weights: Any, labels: Any, lengths: Any
+) -> tuple[Rows, Packing]:
+    data, extent = sequences.measure(data, lengths)
+    count = len(extent.lengths)
+    weights = np.ones(count) if weights is None else _shaped(weights, "weights", (count,), "the sequences")
+    known = not trees.is_traced((weights, extent.lengths))
+    kept = np.repeat(weights, extent.lengths) if known and not np.all(weights) else None
+    data, dtype = _prepared(model, data, kept)
+    count_rows(data)
+    packing = sequences.pack(extent, *latent.lane_costs(data))
+    sources, weights, lanes, units = packing.arrange(weights.astype(dtype))
+    if labels is not None:
+        labels = _as_labels(extent.join(labels, "labels"), extent.size, model.latent.num_values)
+    if latent.lags:
+        data = with_outcomes(data, extent.windows(outcomes(data), latent.lags))
+    data, labels = sequences.pick((data, labels), sources)
+    weights, labels, lanes, units = jax.device_put((weights, labels, lanes, units))
+    return Rows(_data_to_device(model, data, dtype), weights, labels, lanes=lanes, units=units, dtype=dtype), packing
 
 
-def _arithmetic_dtype(arrays: list[HostOrDevice]) -> np.dtype:
-    floats = [array.dtype for array in arrays if jnp.issubdtype(array.dtype, jnp.floating)]
-    narrow = floats and all(dtype.itemsize < 8 for dtype in floats)
-    return np.dtype(np.float32 if narrow else jax.dtypes.canonicalize_dtype(np.float64))
-
-
-def _count_rows(data: PyTree) -> int:
-    shapes = {trees.name("data", path): leaf.shape for path, leaf in trees.by_path(data).items()}
-    for argument, shape in shapes.items():
-        if not shape:
-            raise ValueError(f"{argument} is a scalar, but must have observations on axis 0.")
-        if 0 in shape:
-            raise ValueError(f"{argument} is empty: with shape {shape} it has no {'columns' if shape[0] else 'rows'}.")
-    sizes = {shape[0] for shape in shapes.values()}
-    if len(sizes) > 1:
-        raise ValueError(f"data must have the same number of rows in every array, but the shapes are {shapes}.")
-    return sizes.pop()
-
-
-def _to_device(array: HostOrDevice, dtype: np.dtype, keep_integers: bool = False) -> Array:
-    if keep_integers and array.dtype == bool:
-        dtype = array.dtype
-    elif keep_integers and jnp.issubdtype(array.dtype, jnp.integer):
-        # Narrow integers would wrap in the user's arithmetic, and wide ones when JAX cuts them down.
-        wanted: np.dtype = np.dtype(np.int32 if dtype == np.float32 else np.int64)
-        limits = np.iinfo(wanted)
-        unchecked = isinstance(array, Array) or np.can_cast(array.dtype, wanted)
-        if unchecked or limits.min <= int(array.min()) <= int(array.max()) <= limits.max:
-            dtype = wanted
-    if isinstance(array, Array):
-        return array if array.dtype == dtype else array.astype(dtype)
-    with np.errstate(over="ignore"):
-        return jax.device_put(array.astype(dtype, copy=False))
-
-
-def _check_narrowing(array: np.ndarray, argument: str, names: Any, weights: Any) -> None:
-    """Refuse a column whose values float32 would round together."""
-    if np.can_cast(array.dtype, np.float32):
-        return
-    rows = np.flatnonzero(np.asarray(weights) != 0) if np.shape(weights) == array.shape[:1] else range(len(array))
-    if not len(rows):
-        return
-    sample = array[np.asarray(rows[:: -(-len(rows) // _ROWS_EXAMINED)])]
-    sample = np.sort(sample.reshape(len(sample), -1).astype(np.float64), axis=0)
-    with np.errstate(all="ignore"):
-        errors = np.nan_to_num(np.abs(sample.astype(np.float32) - sample), nan=0, posinf=np.inf).max(0)
-        # Most columns pass at a glance: no two of their values are as close as the error.
-        gaps = np.diff(sample, axis=0)
-        suspects = np.flatnonzero(((gaps > 0) & (gaps < 4 * errors[None])).sum(0) * 4 > (gaps > 0).sum(0))
-    for column in suspects:
-        values = np.unique(sample[np.isfinite(sample[:, column]), column])
-        # A sixteenth of the values shows the spread within a cluster, however far apart clusters lie.
-        window = max(len(values) // 16, 1)
-        with np.errstate(all="ignore"):
-            rounding = np.median(np.abs(values.astype(np.float32) - values))
-        if len(values) > 1 and 8 * rounding > np.median(values[window:] - values[:-window]):
-            label = column if names is None else repr(list(names)[column])
-            raise ValueError(
-                f"{argument} column {label} varies too little for its size (values near {np.median(values):.6g}): "
-                f"float32 would destroy that variation. Subtract an offset or rescale it, {_USE_64_BITS}."
-            )
-
-
-def _shaped(value: Any, argument: str, shape: tuple[int, ...]) -> HostOrDevice:
+def _shaped(value: Any, argument: str, shape: tuple[int, ...], like: str = "the rows of data") -> HostOrDevice:
     array = as_array(value, argument)
     if array.shape != shape:
-        raise ValueError(f"{argument} must have shape {shape}, to match the rows of data, but has {array.shape}.")
+        raise ValueError(f"{argument} must have shape {shape}, to match {like}, but has {array.shape}.")
     return array
 
 
-def _as_weights(value: Any, size: int, dtype: np.dtype) -> Array:
-    return _to_device(_shaped(value, "weights", (size,)), dtype)
-
-
-def _as_labels(value: Any, size: int, num_values: int) -> Array:
+def _as_labels(value: Any, size: int, num_values: int) -> HostOrDevice:
     labels = _shaped(value, "labels", (size,))
     if trees.is_traced(labels):
         return jnp.nan_to_num(labels, nan=-1).astype(jnp.int32)
@@ -174,4 +127,4 @@ def _as_labels(value: Any, size: int, num_values: int) -> Array:
             f"labels must be integers from 0 to {num_values - 1}, or -1 where unknown, "
             f"but row {row} has {known[row]:g}."
         )
-    return jax.device_put(known.astype(np.int32))
+    return known.astype(np.int32)

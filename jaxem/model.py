@@ -12,7 +12,7 @@ from jax import Array
 from jaxem import trees
 from jaxem.constraints import Constraint
 from jaxem.form import Form, Params
-from jaxem.latents.discrete import Discrete, LogJoint
+from jaxem.latents.latent import Latent, LogJoint
 from jaxem.trees import Path, PyTree
 
 
@@ -29,6 +29,7 @@ class Model:
         init: `(key, data)` to a start, from a bounded sample of the rows. It is also passed those of `weights`,
             `labels`, `given` (the user's partial start), `summary` and `gaps` (0 if nothing is missing) that it names.
         sample: `(params, key)` to one `(x, z)`. If it names `given`, it is passed one row of covariates.
+            For a chain it is `(params, key, z)` to x, and may also name `past`, the outcomes of the last lags.
         statistics: `(params, x, z)` to the sufficient statistics of one complete observation.
         maximize: `(params, stats)` to the parameters that have a closed form. `stats` are the expected sums, one
             for each z on a new leading axis. If it names `held`, it is passed the names of the held parameters.
@@ -37,26 +38,29 @@ class Model:
         prepare: `(data)` to the data in the shape that `log_joint` takes; it refuses other shapes.
         explain: `(data)` to a message if some observation is outside the model's support, else None. It is called
             with NumPy arrays, only once a likelihood has come out not finite.
+        by_group: the model to use in its place when rows share their z, if `log_joint` holds a term that must then
+            count once a group.
     """
 
     log_joint: LogJoint
-    latent: Discrete
+    latent: Latent
     _: KW_ONLY
     constraints: PyTree = None
     fixed: Any = ()
     log_prior: Callable[[Params], Array] | None = None
     init: Callable[..., Params] | None = None
-    sample: Callable[..., tuple[PyTree, Array]] | None = None
+    sample: Callable[..., Any] | None = None
     statistics: Callable[[Params, Any, Array], PyTree] | None = None
     maximize: Callable[..., Params] | None = None
     form: Form | None = None
     prepare: Callable[[PyTree], PyTree] | None = None
     explain: Callable[[PyTree], str | None] | None = None
+    by_group: "Model | None" = None
 
     def __post_init__(self) -> None:
         if not callable(self.log_joint):
             raise ValueError(f"log_joint must be a function of (params, x, z), but it is {self.log_joint!r}.")
-        if not isinstance(self.latent, Discrete):
+        if not isinstance(self.latent, Latent):
             raise ValueError(f"latent must be a latent such as jaxem.Discrete(3), but it is {self.latent!r}.")
         if (self.statistics is None) != (self.maximize is None):
             raise ValueError("statistics and maximize make a closed form together: give both or neither.")

@@ -1,5 +1,6 @@
 """Observations on the device, with what the user says about each."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import jax
@@ -7,18 +8,37 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxem.trees import PyTree
+from jaxem.units import Units
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Lanes:
+    """Sequences packed into C lanes of L steps. Row `t * C + c` is step t of lane c.
+
+    Attributes:
+        steps: (L, C) each row's place in its sequence. A row of padding has no weight, and is a sequence by itself.
+        cut: whether a sequence may go on from the end of one lane into the next.
+    """
+
+    steps: Array
+    cut: bool = field(metadata={"static": True})
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Rows:
-    """A data set, or one block of it. Every array but `origin` has observations on axis 0.
+    """A data set, or one block of it.
+
+    Tiles are tables (N / C, K, C) with K entries for each row, where C is the number of lanes, or else 1.
 
     Attributes:
         data: the user's pytree.
         weights: (N,), or None for all ones.
         labels: (N,) known values of z, -1 where unknown.
-        posterior: (N, K) probabilities that stand in for the E-step's.
+        posterior: tiles of probabilities that stand in for the E-step's.
+        extras: any other arrays, or tiles, to be cut into blocks along with the data.
+        lanes, units: how the rows hang together. These are of the whole data, even in a block.
         origin: one observation, subtracted from each as it is read.
         gaps: a bound on the missing entries of one row; None if only the running program can know.
         dtype: that of the arithmetic.
@@ -28,6 +48,9 @@ class Rows:
     weights: Array | None = None
     labels: Array | None = None
     posterior: Array | None = None
+    extras: PyTree = None
+    lanes: Lanes | None = None
+    units: Units | None = None
     origin: PyTree = None
     gaps: int | None = field(default=None, metadata={"static": True})
     dtype: jnp.dtype = field(default=jnp.dtype("float32"), metadata={"static": True})
@@ -41,6 +64,11 @@ class Rows:
     def num_columns(self) -> int:
         """The number of entries in one observation."""
         return sum(leaf.size for leaf in jax.tree.leaves(self.data)) // self.size
+
+    @property
+    def num_lanes(self) -> int:
+        """The number of rows in a tile."""
+        return 1 if self.lanes is None else self.lanes.steps.shape[1]
 
     @property
     def row_weights(self) -> Array:
@@ -65,6 +93,26 @@ class Survey:
     variances: PyTree
     incomplete: Array
     sample: PyTree
+
+
+def outcomes(data: PyTree) -> PyTree:
+    """Return what a sequence model explains: the entry "y" of a dict that has one, and otherwise everything."""
+    return data["y"] if isinstance(data, Mapping) and "y" in data else data
+
+
+def with_outcomes(data: PyTree, values: PyTree) -> PyTree:
+    """Replace the `outcomes`."""
+    return values if outcomes(data) is data else {**data, "y": values}
+
+
+def tiled(table: Array, num_lanes: int) -> Array:
+    """Cut a table (K, B) into tiles."""
+    return table.reshape(len(table), -1, num_lanes).swapaxes(0, 1)
+
+
+def untiled(tiles: Array) -> Array:
+    """Undo `tiled`."""
+    return tiles.swapaxes(0, 1).reshape(tiles.shape[1], -1)
 
 
 def as_matrix(data: PyTree, dtype: jnp.dtype) -> Array:

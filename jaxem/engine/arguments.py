@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxem import trees
-from jaxem.data import as_array
+from jaxem.arrays import as_array
 from jaxem.engine.result import Result
 from jaxem.form import Params
 from jaxem.model import Model

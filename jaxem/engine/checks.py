@@ -1,5 +1,6 @@
 """Errors that name the cause, for data, parameters and functions that cannot be fitted."""
 
+import dataclasses
 import math
 import os
 from collections.abc import Callable
@@ -15,7 +16,9 @@ from jaxem import trees
 from jaxem.constraints import Constraint
 from jaxem.engine.problem import Problem
 from jaxem.form import Params
+from jaxem.latents.latent import scalar_from
 from jaxem.model import Model, call_hook
+from jaxem.reduction import take
 from jaxem.rows import Rows, Survey
 
 Probe = tuple[Array, dict[str, Array]]
@@ -29,10 +32,11 @@ def check_data(model: Model, rows: Rows, survey: Survey) -> None:
     total, moments = jax.device_get((survey.total, (survey.means, survey.variances)))
     if 0 < total < np.inf and all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(moments)):
         return
+    rows = _in_order(rows)
     weights = np.asarray(rows.row_weights)
     for wrong, rule in ((~np.isfinite(weights), "be finite"), (weights < 0, "not be negative")):
         if wrong.any():
-            raise ValueError(f"weights must {rule}, but row {wrong.argmax()} has {weights[wrong.argmax()]}.")
+            raise ValueError(f"weights must {rule}, but {_place(rows, wrong.argmax())} has {weights[wrong.argmax()]}.")
     if not weights.any():
         raise ValueError("weights are all zero, which leaves no rows to fit.")
     for path, leaf in trees.by_path(rows.data).items():
@@ -41,7 +45,7 @@ def check_data(model: Model, rows: Rows, survey: Survey) -> None:
             row, column = np.argwhere(infinite)[0]
             raise ValueError(
                 f"{trees.name('data', path)} has an infinite value, or one too large for {rows.dtype}, "
-                f"in row {row}, column {column}. Remove the row, or mark the entry as missing with NaN."
+                f"in {_place(rows, row)}, column {column}. Remove the row, or mark the entry as missing with NaN."
             )
     if model.form is not None:
         raise ValueError(f"data or weights are so large that squares overflow {rows.dtype}. Rescale them.")
@@ -104,15 +108,15 @@ def probe_hooks(problem: Problem, params: Params) -> Probe:
     `check_probe`.
     """
     remainder, log_prior = problem.form.remainder, problem.model.log_prior
-    total, overrun, others = jnp.zeros(()), {}, []
+    row, overrun, others = jax.tree.map(lambda leaf: leaf[0], problem.survey.sample), {}, []
+    total = jnp.zeros(()) + problem.model.latent.probe(problem.subject, params, row)
     if remainder is not None:
-        row = jax.tree.map(lambda leaf: leaf[0], problem.survey.sample)
-        total += _scalar("log_joint", remainder, params, row, jnp.zeros((), jnp.int32))
+        total += scalar_from("log_joint", remainder, params, row, jnp.zeros((), jnp.int32))
         if problem.model.init is None:
             overrun = _overruns(lambda params, z: remainder(params, row, z), params, problem.model.latent.num_values)
     if log_prior is not None:
-        total += _scalar("log_prior", log_prior, params)
-    if problem.model.statistics is not None and problem.model.maximize is not None:
+        total += scalar_from("log_prior", log_prior, params)
+    if problem.is_enumerated and problem.model.statistics is not None and problem.model.maximize is not None:
         values = jnp.arange(problem.model.latent.num_values)
         stats = jax.vmap(problem.model.statistics, (None, None, 0))(params, row, values)
         stats = jax.tree.map(lambda leaf: leaf.astype(problem.rows.dtype), stats)
@@ -133,17 +137,6 @@ def check_probe(model: Model, probe: Probe) -> None:
                 f"The latent has {model.latent.num_values} values, but the parameter {name!r} has the wrong "
                 "shape: log_joint indexes it past the end of its first axis."
             )
-
-
-def _scalar(hook: str, function: Callable[..., Any], *arguments: Any) -> Any:
-    try:
-        value = function(*arguments)
-    except KeyError as error:
-        raise ValueError(f"init or data lacks {error}, which {hook} looks up.") from error
-    if not isinstance(value, Array | np.ndarray | np.number | int | float) or np.ndim(value):
-        found = f"shape {value.shape}" if hasattr(value, "shape") else f"a {type(value).__name__}"
-        raise ValueError(f"{hook} must return a scalar, but it returned {found}. Sum its terms.")
-    return value
 
 
 def _overruns(score: Callable[[Params, Array], Array], params: Params, num_values: int) -> dict[str, Array]:
@@ -173,9 +166,9 @@ def _overruns(score: Callable[[Params, Array], Array], params: Params, num_value
 
 def explain(problem: Problem) -> None:
     """Let the model refuse observations outside its support."""
-    rows = problem.rows
     if problem.model.explain is None:
         return
+    rows = _in_order(problem.rows)
     data = jax.tree.map(np.asarray, rows.data)
     if rows.weights is not None:
         # Rows of no weight take another's place, so that the rest keep their numbers.
@@ -188,15 +181,20 @@ def explain(problem: Problem) -> None:
 
 
 def refuse_start(problem: Problem, params: Params, evidence: Array) -> None:
-    """Say why the objective is not finite at the start, given each row's log-likelihood there."""
+    """Say why the objective is not finite at the start, given each row's or group's weighted log-likelihood there."""
     explain(problem)
-    values = np.asarray(evidence)
-    bad = ~np.isfinite(values) & (np.asarray(problem.rows.row_weights) > 0)
+    rows, values = problem.rows, np.asarray(evidence)
+    grouped = rows.units is not None and rows.lanes is None
+    if not grouped:
+        rows = _in_order(dataclasses.replace(rows, extras=values))
+        values = rows.extras
+    bad = ~np.isfinite(values)
     if not bad.any():
         cause = "log_prior" if problem.model.log_prior is not None else "The sum of the log-likelihood"
         raise ValueError(f"{cause} is not finite at init. Start elsewhere, or rescale the data and weights.")
     row = int(np.argmax(bad))
-    where = f"row {row}" + (f" and {bad.sum() - 1} more" if bad.sum() > 1 else "")
+    where = f"group {row}" if grouped else _place(rows, row)
+    where += f" and {bad.sum() - 1} more" if bad.sum() > 1 and rows.lanes is None else ""
     hint = "".join(
         f" {trees.name('init', path)} has an entry on the boundary of its constraint."
         for (path, leaf), constraint in zip(trees.by_path(params).items(), problem.space.constraints, strict=True)
@@ -204,6 +202,24 @@ def refuse_start(problem: Problem, params: Params, evidence: Array) -> None:
     )
     if values[row] == -np.inf:
         raise ValueError(f"data is impossible under the start: init gives {where} probability zero.{hint}")
-    if any(np.isnan(leaf[row]).any() for leaf in jax.tree.leaves(problem.rows.data)):
+    if not grouped and any(np.isnan(leaf[row]).any() for leaf in jax.tree.leaves(rows.data)):
         hint += " That row of data holds NaN, so log_joint must mask missing entries."
     raise ValueError(f"log_joint is {values[row]} at init for data {where}: it must be finite or -inf.{hint}")
+
+
+def _in_order(rows: Rows) -> Rows:
+    """Take sequences out of their lanes and lay them end to end, on the host."""
+    if rows.lanes is None or rows.units is None:
+        return rows
+    units, steps = jax.device_get((rows.units, rows.lanes.steps))
+    real = np.flatnonzero(units.owners < len(units.weights) - 1)
+    order = real[np.argsort(units.ranks[real])]
+    lanes = dataclasses.replace(rows.lanes, steps=steps.reshape(-1, 1)[order])
+    units = dataclasses.replace(units, owners=units.owners[order])
+    return dataclasses.replace(take(rows, lambda leaf: np.asarray(leaf)[order]), lanes=lanes, units=units)  # type: ignore
+
+
+def _place(rows: Rows, row: Any) -> str:
+    if rows.lanes is None or rows.units is None:
+        return f"row {row}"
+    return f"step {rows.lanes.steps[row, 0]} of sequence {rows.units.owners[row]}"

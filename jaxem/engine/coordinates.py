@@ -11,8 +11,8 @@ import numpy as np
 from jax import Array
 
 from jaxem import trees
+from jaxem.arrays import as_array
 from jaxem.constraints import Constraint
-from jaxem.data import as_array
 from jaxem.form import Params
 from jaxem.model import Model, held_by_path
 
@@ -54,7 +54,10 @@ class Space:
 
 def make_space(model: Model, params: Params, fixed: Any) -> Space:
     """Match the model's constraints and everything that is held to the leaves of `params`, or of their shapes."""
-    constraints = trees.spread(trees.by_path(model.constraints), params, "constraints")
+    implied = trees.by_path(model.latent.constraints)
+    if lacking := sorted(path[0] for path in implied.keys() - trees.by_path(params)):
+        raise ValueError(f"The parameters lack {lacking}, which the latent reads.")
+    constraints = trees.spread(implied | trees.by_path(model.constraints), params, "constraints")
     wishes = [trees.spread(held_by_path(spec), params, "fixed") for spec in (model.fixed, fixed)]
     masks, held = [], []
     for (path, leaf), *given in zip(trees.by_path(params).items(), *wishes, strict=True):

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxem import trees
-from jaxem.engine.problem import Problem, weighted
-from jaxem.engine.reduction import Block, map_blocks, sum_blocks
+from jaxem.engine.problem import Problem
 from jaxem.engine.scoring import (
     Builder,
     block_size_for,
@@ -20,9 +19,12 @@ from jaxem.engine.scoring import (
     remainder_scores,
     run_kernel,
     with_best_kernel,
+    with_subject,
 )
 from jaxem.form import Kernel, Params, Setting, Statistics
 from jaxem.latents.discrete import Posterior
+from jaxem.latents.latent import Inferred
+from jaxem.reduction import Block, map_blocks, sum_blocks, weighted
 from jaxem.tracing import shortcut
 from jaxem.trees import PyTree
 
@@ -39,12 +41,15 @@ class Expectation(NamedTuple):
         objective: the weighted log-likelihood with the penalty and the log prior.
         log_likelihood: the same without them; NaN where that would take another pass.
         noise: how much of the objective may be rounding.
+        belief, marginals: the latent's, unless the problem is local.
     """
 
     objective: Array
     log_likelihood: Array
     noise: Array
     stats: Statistics
+    belief: PyTree = None
+    marginals: Array | None = None
 
 
 class _Totals(NamedTuple):
@@ -54,13 +59,23 @@ class _Totals(NamedTuple):
     accurate: Array
 
 
-def expect(problem: Problem, params: Params, *, settled: bool = False) -> Expectation:
+def expect(problem: Problem, params: Params, *, settled: bool = False, previous: PyTree = None) -> Expectation:
     """Run the E-step: one pass, and another only where the first was not accurate.
 
-    That cannot happen where the parameters have `settled`, and knowing so makes a far smaller program.
+    That cannot happen where the parameters have `settled`, and knowing so makes a far smaller program. A
+    stochastic latent goes on from its `previous` belief.
     """
     offsets = offsets_of(problem, params)
-    totals = for_gaps(problem, lambda gaps: _guarded_pass(problem, params, Setting(offsets, gaps), settled))
+    inferred = infer_all(problem, params, previous)
+    if problem.is_enumerated:
+        known = problem.with_posterior(inferred.marginals)
+        totals = for_gaps(problem, lambda gaps: _guarded_pass(known, params, Setting(offsets, gaps), settled))
+    else:
+        total = problem.survey.total
+        totals = _Totals(0 * total, 4 * total, Statistics(total[None], inferred.stats), jnp.array(True))
+    totals = totals._replace(
+        evidence=totals.evidence + inferred.evidence, cancelled=totals.cancelled + inferred.cancelled
+    )
     evidence, counts = totals.evidence + problem.constant, totals.stats.counts
     # The penalty comes off to first order, which is exact to rounding if it is nearly the same for all values.
     spread = jnp.where(counts > 0, offsets - counts @ offsets / problem.survey.total, 0)
@@ -75,7 +90,16 @@ def expect(problem: Problem, params: Params, *, settled: bool = False) -> Expect
         # The barrier keeps this evaluation's LAPACK calls apart from those of the pass.
         noise, probed = lax.optimization_barrier(lax.stop_gradient((noise, params)))
         noise += counts @ _remainder_noise(problem, probed)
-    return Expectation(objective, log_likelihood, lax.stop_gradient(noise), totals.stats)
+    noise = lax.stop_gradient(noise)
+    return Expectation(objective, log_likelihood, noise, totals.stats, inferred.belief, inferred.marginals)
+
+
+def infer_all(problem: Problem, params: Params, previous: PyTree = None, *, fitting: bool = True) -> Inferred:
+    """Run the latent's own E-step. A local problem has none: its rows are inferred as they are read."""
+    if problem.is_local:
+        return Inferred(jnp.zeros((), problem.rows.dtype))
+    latent = problem.model.latent
+    return with_subject(problem, params, lambda subject: latent.expect(subject, params, previous), fitting=fitting)
 
 
 def map_posterior(problem: Problem, params: Params, function: Callable[[Block, Posterior], T]) -> T:
@@ -109,7 +133,8 @@ def _guarded_pass(problem: Problem, params: Params, setting: Setting, settled: b
 
         def sums(block: Block) -> tuple[Array, PyTree]:
             posterior, accumulate = run_kernel(problem, params, kernel, block)
-            return weighted(posterior.log_evidence, block.weights).sum(), accumulate(posterior)
+            evidence = posterior.log_evidence if problem.is_local else jnp.zeros_like(block.weights)
+            return weighted(evidence, block.weights).sum(), accumulate(posterior)
 
         evidence, raw = sum_blocks(sums, problem.rows, block_size_for(problem, kernel))
         stats, accurate = kernel.finish(raw)

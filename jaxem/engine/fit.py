@@ -1,5 +1,6 @@
 """`fit`: check the arguments, choose the starts, and hand over to the eager or the traced loop."""
 
+import dataclasses
 from numbers import Real
 from typing import Any
 
@@ -33,6 +34,8 @@ def fit(
     key: Array | int | None = None,
     weights: Any = None,
     labels: Any = None,
+    lengths: Any = None,
+    groups: Any = None,
     fixed: Any = (),
     optimizer: optax.GradientTransformation | None = None,
     optimizer_steps: int = 10,
@@ -51,8 +54,10 @@ def fit(
         init: the start, used exactly as given. A model with a start of its own fills in what is left out. A
             `Result` continues that fit, with its optimizer state.
         key: the source of all randomness, or a seed. None is a fixed key.
-        weights: one per row. A weight of 2 equals a repeated row, and 0 a removed one.
+        weights: one per row or sequence, or one per group. A weight of 2 equals a repeated row, and 0 a removed one.
         labels: the known values of z, one per row; -1 where unknown.
+        lengths: those of sequences that are laid end to end, or padded into a batch.
+        groups: a name for each row. Rows of one name share their z.
         fixed: names of parameters to hold, or a boolean pytree that marks single entries.
         optimizer: any optax optimizer, for the parameters with no closed form. The default needs no rate.
         optimizer_steps: how many updates `optimizer` makes in one M-step.
@@ -71,8 +76,9 @@ def fit(
     require_count("restarts", restarts, least=1, most=10**6)
     if callback is not None and not callable(callback):
         raise ValueError(f"callback must be a function of one argument, but it is {callback!r}.")
-    problem, given, complete = take_in(
-        model, init, data, weights=weights, labels=labels, fixed=fixed, argument="init", num_runs=restarts
+    annotations = {"weights": weights, "labels": labels, "lengths": lengths, "groups": groups}
+    problem, given, complete, _ = take_in(
+        model, init, data, fixed=fixed, argument="init", num_runs=restarts, **annotations
     )
     problem = with_optimizer(problem, optimizer, optimizer_steps)
     settings = _settings(problem, max_steps, tol, accelerate)
@@ -119,7 +125,7 @@ def _begin(
     restarts: int,
     capacity: int,
 ) -> tuple[Problem, Search, Probe]:
-    problem = summarized(problem)
+    problem = summarized(dataclasses.replace(problem, key=typed_key(key)))
     probe = probe_hooks(problem, given) if complete else None
     problem = adapted(problem, given) if complete else problem
     starts = make_starts(problem, given, complete, typed_key(key), restarts)

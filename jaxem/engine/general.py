@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxem import trees
 from jaxem.form import Form, Kernel, Params, Setting, Statistics, Summary, smallest_count
-from jaxem.latents.discrete import LogJoint, Posterior
+from jaxem.latents.discrete import Enumerated, LogJoint, Posterior
 from jaxem.model import Model, accepts, call_hook
 from jaxem.trees import PyTree
 
@@ -20,8 +20,8 @@ class GeneralForm(Form):
     model: Model
 
     @property
-    def remainder(self) -> LogJoint:
-        return self.model.log_joint
+    def remainder(self) -> LogJoint | None:
+        return self.model.log_joint if isinstance(self.model.latent, Enumerated) else None
 
     @property
     def heeds_held(self) -> bool:
@@ -29,8 +29,8 @@ class GeneralForm(Form):
         return self.model.maximize is None or accepts(self.model.maximize, "held")
 
     def kernel(self, params: Params, setting: Setting) -> Kernel:
-        statistics = self.model.statistics
-        if statistics is None:
+        statistics, latent = self.model.statistics, self.model.latent
+        if statistics is None or not isinstance(latent, Enumerated):
             return super().kernel(params, setting)
 
         def expected_sums(x: PyTree, posterior: Posterior) -> Statistics:
@@ -39,7 +39,7 @@ class GeneralForm(Form):
                 weights = trees.along_rows(posterior.responsibilities, table)
                 return (weights * jnp.where(possible, table.astype(weights.dtype), 0)).sum(1)
 
-            table = self.model.latent.tabulate(statistics, params, x)
+            table = latent.tabulate(statistics, params, x)
             return Statistics(posterior.counts, jax.tree.map(weigh, table))
 
         return Kernel(

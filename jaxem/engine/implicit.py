@@ -53,10 +53,10 @@ def at_maximum(problem: Problem, found: Params, start: Params, valid: Array) -> 
 
     def defect(unknowns: Array) -> Array:
         params, free = params_at(unknowns), split(unknowns)[1]
-        stats = expect(problem, params, settled=True).stats
+        expectation = expect(problem, params, settled=True)
         if free is not None:
-            free = chart.pull_back(free, q_gradient(problem, params, stats))
-        return join(closed_form(problem, params, stats).params, free) - jnp.where(is_closed, unknowns, 0)
+            free = chart.pull_back(free, q_gradient(problem, params, expectation))
+        return join(closed_form(problem, params, expectation).params, free) - jnp.where(is_closed, unknowns, 0)
 
     def survey_equation() -> tuple[Array, Array]:
         """Return the curvature along each unknown, and which equations say nothing."""

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,54 +11,103 @@ import numpy as np
 from jax import Array, lax
 
 from jaxem import trees
-from jaxem.data import as_array
+from jaxem.arrays import as_array
 from jaxem.engine import arguments, checks, intake
 from jaxem.engine.coordinates import make_space
-from jaxem.engine.expectation import map_posterior
-from jaxem.engine.problem import Problem, weighted
-from jaxem.engine.reduction import Block
+from jaxem.engine.expectation import infer_all, map_posterior
+from jaxem.engine.intake import Intake
+from jaxem.engine.problem import Problem
+from jaxem.engine.scoring import with_subject
 from jaxem.form import Params
 from jaxem.latents.discrete import Posterior, first_maximum
+from jaxem.latents.latent import Sequential
 from jaxem.model import Model, accepts, call_hook
+from jaxem.reduction import Block, weighted
+from jaxem.rows import outcomes, with_outcomes
+from jaxem.sequences import only_where, pick
 from jaxem.tracing import full_precision
 from jaxem.trees import PyTree
+from jaxem.units import Units
 
 RowFunction = Callable[[Problem, Params, Block, Posterior], PyTree]
 
 
-def log_likelihood(model: Model, params: Params, data: Any, *, weights: Any = None, labels: Any = None) -> Array:
-    """Return log p(x) for each row, (N,), or log p(x, z) where z is labelled.
+class Question(NamedTuple):
+    """The latent's method that answers, and the function of a block's posterior that does where that is enough."""
 
-    With `weights` each value is multiplied by its row's, so that they sum to a fit's `log_likelihood`.
+    method: str | None
+    of_rows: RowFunction | None = None
+
+
+def log_likelihood(
+    model: Model,
+    params: Params,
+    data: Any,
+    *,
+    weights: Any = None,
+    labels: Any = None,
+    lengths: Any = None,
+    groups: Any = None,
+) -> Array:
+    """Return log p(x) for each row, sequence or group, or log p(x, z) where z is labelled.
+
+    With `weights` each value is multiplied by its own, so that they sum to a fit's `log_likelihood`.
     """
-    return per_row(_weighted_evidence, model, params, data, weights=weights, labels=labels)
+    taken = intake.take_in(model, params, data, weights=weights, labels=labels, lengths=lengths, groups=groups)
+    evidence = ask(EVIDENCE, taken)
+    if taken.packing is None:
+        return evidence
+    return jax.device_put(pick(_totals(taken.problem.rows.units, evidence), np.arange(len(taken.packing.begins))))
 
 
-def posterior(model: Model, params: Params, data: Any, *, labels: Any = None) -> Array:
-    """Return p(z | x) for each row, (N, K). An impossible row gives NaN."""
-    return per_row(_probabilities, model, params, data, labels=labels)
+def posterior(
+    model: Model, params: Params, data: Any, *, labels: Any = None, lengths: Any = None, groups: Any = None
+) -> PyTree:
+    """Return p(z | x) for each row or group: probabilities (N, K), or the `Normal` of a real z. NaN if impossible.
+
+    For sequences it is smoothed, and held as they are.
+    """
+    taken = intake.take_in(model, params, data, labels=labels, lengths=lengths, groups=groups)
+    return as_held(taken, ask(POSTERIOR, taken))
 
 
-def predict(model: Model, params: Params, data: Any, *, labels: Any = None) -> Array:
-    """Return the most probable z for each row, (N,): the lowest of a tie, and -1 for an impossible row."""
-    return per_row(_mode, model, params, data, labels=labels)
+def predict(
+    model: Model, params: Params, data: Any, *, labels: Any = None, lengths: Any = None, groups: Any = None
+) -> PyTree:
+    """Return the most probable z for each row or group: the lowest of a tie, and -1 if impossible.
+
+    For sequences it is the most probable path, held as they are.
+    """
+    taken = intake.take_in(model, params, data, labels=labels, lengths=lengths, groups=groups)
+    return as_held(taken, ask(Question("mode", _mode), taken))
 
 
-def impute(model: Model, params: Params, data: Any, *, labels: Any = None) -> PyTree:
-    """Return the data with each NaN replaced by its expectation given the rest of its row."""
-    filled = per_row(_filled, model, params, data, labels=labels)
-    return filled[:, 0] if isinstance(filled, Array) and filled.ndim == 2 and np.ndim(data) == 1 else filled
+def impute(
+    model: Model, params: Params, data: Any, *, labels: Any = None, lengths: Any = None, groups: Any = None
+) -> PyTree:
+    """Return the data with each NaN replaced by its expectation given all that is observed."""
+    taken = intake.take_in(model, params, data, labels=labels, lengths=lengths, groups=groups)
+    filled = ask(Question(None, _filled), taken)
+    if getattr(model.latent, "lags", 0):
+        filled = with_outcomes(filled, outcomes(filled)[:, 0])
+    first = data[0] if taken.packing is not None and taken.packing.extent.kind == "list" else data
+    flat = isinstance(filled, Array) and filled.ndim == 2 and np.ndim(first) == 1
+    return as_held(taken, filled[:, 0] if flat else filled)
 
 
 def sample(
     model: Model, params: Params, key: Array | int, n: int | None = None, *, given: Any = None
 ) -> tuple[PyTree, Array]:
-    """Draw `n` rows and return `(x, z)`. `given` holds one row of covariates for each draw, and implies `n`."""
+    """Draw `n` rows and return `(x, z)`. `given` holds one row of covariates for each draw, and implies `n`.
+
+    A sequence model draws one sequence of `n` steps.
+    """
     arguments.require_model(model)
-    if model.sample is None:
+    chained = isinstance(model.latent, Sequential)
+    if model.sample is None and not chained:
         raise ValueError("model cannot be sampled: give it a sample hook, from (params, key) to one (x, z).")
     if given is not None:
-        if not accepts(model.sample, "given"):
+        if model.sample is not None and not chained and not accepts(model.sample, "given"):
             raise ValueError("given has no meaning here: this model's sample hook takes no covariates.")
         given = jax.tree.map(lambda leaf: as_array(leaf, "given"), given, is_leaf=trees.is_numbers)
         shapes = [leaf.shape for leaf in jax.tree.leaves(given)]
@@ -71,15 +120,20 @@ def sample(
     return _sample(model, params, arguments.as_key(key), n, given)
 
 
-def per_row(function: RowFunction, model: Model, params: Params, data: Any, **annotations: Any) -> PyTree:
-    """Check the arguments, and return `function` of each block's posterior."""
-    problem, params, _ = intake.take_in(model, params, data, **annotations)
-    values, sound, probe = _map_rows(function, problem, params)
-    checks.check_probe(model, probe)
+def ask(question: Question, taken: Intake, *arguments: Any) -> PyTree:
+    """Return the answer for each row or group. If some are impossible, look for the mistake."""
+    problem, params = taken.problem, taken.params
+    values, sound, probe = _answer(question, problem, params, arguments)
+    checks.check_probe(problem.model, probe)
     if not trees.is_traced((sound, problem.rows, params)) and not sound:
         checks.explain(problem)
-        _check_constraints(model, params)
+        _check_constraints(problem.model, params)
     return values
+
+
+def as_held(taken: Intake, values: PyTree) -> PyTree:
+    """Arrange values for each row as the user holds the data."""
+    return values if taken.packing is None else taken.packing.restore(values)
 
 
 def _check_constraints(model: Model, params: Params) -> None:
@@ -89,9 +143,9 @@ def _check_constraints(model: Model, params: Params) -> None:
 
 
 def row_evidence(problem: Problem, params: Params) -> Array:
-    """Return each row's weighted log-likelihood at the user's parameters."""
+    """Return each row's or group's weighted log-likelihood at the user's parameters."""
     problem = dataclasses.replace(problem, rows=dataclasses.replace(problem.rows, origin=None))
-    return _map_rows(_weighted_evidence, problem, params)[0]
+    return _answer(EVIDENCE, problem, params)[0]
 
 
 @jax.jit
@@ -100,16 +154,34 @@ def total_evidence(problem: Problem, params: Params) -> Array:
     return row_evidence(problem, params).sum()
 
 
+_totals = jax.jit(Units.total)
+
+
 @functools.partial(jax.jit, static_argnums=0)
 @full_precision
-def _map_rows(function: RowFunction, problem: Problem, params: Params) -> tuple[PyTree, Array, checks.Probe]:
-    """Also say whether every row that has weight is possible."""
-    probe = checks.probe_hooks(problem, params)
+def _answer(
+    question: Question, problem: Problem, params: Params, arguments: tuple[Any, ...] = ()
+) -> tuple[PyTree, Array, checks.Probe]:
+    """Also say whether everything that has weight is possible."""
+    probe, rows = checks.probe_hooks(problem, params), problem.rows
+    if not problem.is_local and (question.method is not None or not problem.is_enumerated):
+        method = getattr(problem.model.latent, question.method or "impute")
+        evidence, values = with_subject(problem, params, lambda s: method(s, params, *arguments), fitting=False)
+        weights = rows.row_weights if rows.units is None or rows.lanes is not None else rows.units.weights
+        sound = jnp.isfinite(evidence) | (weights == 0)
+        if question == EVIDENCE:
+            return weighted(evidence, weights), sound.all(), probe
+        if rows.units is not None and rows.lanes is not None:
+            sound = jnp.ones(len(rows.units.weights), bool).at[rows.units.owners].min(sound)[rows.units.owners]
+        return only_where(sound, values), sound.all(), probe
 
     def visit(block: Block, posterior: Posterior) -> tuple[PyTree, Array]:
+        assert question.of_rows is not None
         sound = jnp.isfinite(posterior.log_evidence) | (block.rows.row_weights == 0)
-        return function(problem, params, block, posterior), sound
+        return question.of_rows(problem, params, block, posterior), sound
 
+    if rows.posterior is None:
+        problem = problem.with_posterior(infer_all(problem, params, fitting=False).marginals)
     values, sound = map_posterior(problem, params, visit)
     return values, sound.all(), probe
 
@@ -118,8 +190,14 @@ def _weighted_evidence(problem: Problem, params: Params, block: Block, posterior
     return weighted(posterior.log_evidence, block.rows.row_weights)
 
 
+EVIDENCE = Question("log_evidence", _weighted_evidence)
+
+
 def _probabilities(problem: Problem, params: Params, block: Block, posterior: Posterior) -> Array:
     return jnp.where(jnp.isfinite(posterior.log_evidence)[None], posterior.probabilities, jnp.nan).T
+
+
+POSTERIOR = Question("posterior", _probabilities)
 
 
 def _mode(problem: Problem, params: Params, block: Block, posterior: Posterior) -> Array:
@@ -139,7 +217,13 @@ def _sample(model: Model, params: Params, key: Array, n: int, given: PyTree) -> 
         assert model.sample is not None
         return call_hook(model.sample, params, row[0], given=row[1])
 
+    def emit(key: Array, z: Array, given: PyTree, past: PyTree) -> PyTree:
+        assert model.sample is not None
+        return call_hook(model.sample, params, key, z, given=given, past=past)
+
+    rows = jax.random.split(arguments.typed_key(key), n), given
+    if isinstance(model.latent, Sequential):
+        return model.latent.simulate(params, *rows, model.sample and emit)
     # Batches bound the memory of a hook that gathers a matrix for every row.
     size = max(1, (1 << 24) // sum(leaf.size for leaf in jax.tree.leaves(params)))
-    rows = jax.random.split(arguments.typed_key(key), n), given
     return jax.vmap(draw)(rows) if n <= size else lax.map(draw, rows, batch_size=size)

@@ -10,7 +10,8 @@ import numpy as np
 import optax
 
 from jaxem import trees
-from jaxem.data import as_array, as_rows
+from jaxem.arrays import as_array
+from jaxem.data import as_rows
 from jaxem.engine.arguments import as_params, require_count, require_model
 from jaxem.engine.ascent import OptimizerState, start_optimizer
 from jaxem.engine.checks import check_columns, check_data, check_size, check_value
@@ -21,14 +22,16 @@ from jaxem.engine.survey import bound_on_gaps, take_survey
 from jaxem.form import Params
 from jaxem.model import Model
 from jaxem.rows import Rows, Survey
+from jaxem.sequences import Packing
 
 
 class Intake(NamedTuple):
-    """A checked problem, the parameters that the user gave, and whether those are all of them."""
+    """A checked problem, the parameters that the user gave, whether those are all, and where sequences went."""
 
     problem: Problem
     params: Params
     complete: bool
+    packing: Packing | None
 
 
 def take_in(
@@ -36,24 +39,26 @@ def take_in(
     params: Params,
     data: Any,
     *,
-    weights: Any = None,
-    labels: Any = None,
-    posterior: Any = None,
     fixed: Any = (),
     argument: str = "params",
     num_runs: int = 0,
+    **annotations: Any,
 ) -> Intake:
     """Check the arguments as far as their values are known. Only `init` may leave parameters out.
 
     Parameters that no run starts from may lie outside their constraints, as those of a finite difference do.
+    `annotations` are those of `as_rows`.
     """
     require_model(model)
-    rows, given = as_rows(model, data, weights, labels, posterior), as_params(params, argument)
+    if annotations.get("groups") is not None:
+        model = model.by_group or model
+    (rows, packing), given = as_rows(model, data, **annotations), as_params(params, argument)
     num_values, own_start = model.latent.num_values, not jax.tree.leaves(given)
     if own_start and (model.init is None or argument != "init"):
         raise ValueError(f"{argument} is needed" + ": this model has no start of its own." * (argument == "init"))
-    if own_start and model.form is not None and num_values > rows.size:
-        raise ValueError(f"data has {rows.size} rows, too few to start {num_values:,} components from.")
+    size = rows.size if packing is None else packing.extent.size
+    if own_start and model.form is not None and num_values > size:
+        raise ValueError(f"data has {size} rows, too few to start {num_values:,} components from.")
 
     survey = take_survey(rows, num_values)
     known_rows, known_survey = trees.values((rows, survey))
@@ -88,7 +93,7 @@ def take_in(
         if num_runs:
             check_value(leaves[-1], constraint, held, trees.name(argument, path))
     problem = Problem(model, dataclasses.replace(rows, gaps=gaps), survey, space)
-    return Intake(problem, jax.tree.unflatten(jax.tree.structure(given), leaves), not missing)
+    return Intake(problem, jax.tree.unflatten(jax.tree.structure(given), leaves), not missing, packing)
 
 
 def with_optimizer(problem: Problem, optimizer: Any, optimizer_steps: int) -> Problem:

@@ -17,7 +17,7 @@ from jaxem.engine.expectation import Expectation, expect
 from jaxem.engine.general import GeneralForm
 from jaxem.engine.problem import Problem
 from jaxem.engine.surrogate import q_gain, q_gain_and_gradient, q_gradient, squared_scores
-from jaxem.form import Params, Statistics
+from jaxem.form import Params
 from jaxem.tracing import differentiated_as, without_derivatives
 
 
@@ -57,27 +57,26 @@ def maximize(
     differentiable: bool,
 ) -> Update:
     """Raise Q. A `rough` default ascent stops a hundredth short of the maximum, which extrapolation forgives."""
-    stats = expectation.stats
-    base, replaced, ascended = closed_form(problem, params, stats)
+    base, replaced, ascended = closed_form(problem, params, expectation)
     if not any(ascended):
         return Update(base, optimizer_state)
     noise = expectation.noise / problem.survey.total
     if any(a and b for a, b in zip(replaced, ascended, strict=True)):
-        base = trees.select(q_gain(problem, params, stats, base) >= -noise, base, params)
+        base = trees.select(q_gain(problem, params, expectation, base) >= -noise, base, params)
     chart = Chart(problem.space, base, problem.rows.dtype, ascended)
 
     def evaluate(position: Array) -> tuple[Array, Array]:
-        gain, gradient = q_gain_and_gradient(problem, params, stats, chart.params(position))
+        gain, gradient = q_gain_and_gradient(problem, params, expectation, chart.params(position))
         return gain, chart.pull_back(position, gradient)
 
     information = without_derivatives(
-        lambda: squared_scores(problem, params, base, functools.partial(chart.pull_back, chart.origin)),
+        lambda: squared_scores(problem, params, base, functools.partial(chart.pull_back, chart.origin), expectation),
         differentiable,
     )
     hill = Hill(
         evaluate,
-        lambda position: q_gain(problem, params, stats, chart.params(position)),
-        lambda position: chart.pull_back(position, q_gradient(problem, params, stats, chart.params(position))),
+        lambda position: q_gain(problem, params, expectation, chart.params(position)),
+        lambda position: chart.pull_back(position, q_gradient(problem, params, expectation, chart.params(position))),
         chart,
         information,
         noise,
@@ -113,7 +112,7 @@ def maximize(
     )
 
 
-def closed_form(problem: Problem, params: Params, stats: Statistics) -> ClosedForm:
+def closed_form(problem: Problem, params: Params, expectation: Expectation) -> ClosedForm:
     """Apply the closed form to the leaves that are wholly free.
 
     It need not be the maximum if it ignores held entries or the model's `log_prior`. It is then only the start of
@@ -121,7 +120,11 @@ def closed_form(problem: Problem, params: Params, stats: Statistics) -> ClosedFo
     """
     space, form = problem.space, problem.form
     touched, names = space.touched, space.touched_names
-    returned = trees.by_path(form.maximize(params, stats, problem.summary, names))
+    # The latent's own parameters do not depend on the others, and a user's `maximize` may pass them through.
+    own = trees.by_path(problem.model.latent.maximize(params, expectation.belief))
+    returned = trees.by_path(form.maximize(params, expectation.stats, problem.summary, names))
+    previous = trees.by_path(params)
+    returned |= {path: new for path, new in own.items() if returned.get(path, previous[path]) is previous[path]}
     trees.spread(returned, params, "maximize")
     heeds_held = not isinstance(form, GeneralForm) or form.heeds_held
 
@@ -133,7 +136,10 @@ def closed_form(problem: Problem, params: Params, stats: Statistics) -> ClosedFo
                 f"maximize returned shape {jnp.shape(new)} for {trees.name('params', path)}, not its {old.shape}."
             )
         ignored = (
-            new is not None and new is not old and is_touched and not (heeds_held and path[:1] and path[0] in names)
+            new is not None
+            and new is not old
+            and is_touched
+            and not ((heeds_held or path in own) and path[:1] and path[0] in names)
         )
         doubtful |= ignored or (is_touched and not held)
         replaced.append(new is not None and not is_touched)
@@ -145,7 +151,7 @@ def closed_form(problem: Problem, params: Params, stats: Statistics) -> ClosedFo
 def plan(problem: Problem, params: Params) -> ClosedForm:
     """Return which leaves the closed form replaces and which are ascended, without computing anything."""
     sampled, plans = problem.on_sample(), []
-    jax.eval_shape(lambda: plans.append(closed_form(sampled, params, expect(sampled, params, settled=True).stats)))
+    jax.eval_shape(lambda: plans.append(closed_form(sampled, params, expect(sampled, params, settled=True))))
     return plans[0]._replace(params=params)
 
 

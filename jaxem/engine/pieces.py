@@ -1,6 +1,6 @@
 """The parts of a step, for those who write their own loop. `m_step(..., e_step(...))` is `step`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +11,23 @@ from jax import Array
 from jaxem import trees
 from jaxem.engine import arguments, checks, inference, intake
 from jaxem.engine.compiling import compiled
-from jaxem.engine.expectation import expect
+from jaxem.engine.expectation import expect, infer_all
+from jaxem.engine.intake import Intake
 from jaxem.engine.maximization import adapted, maximize
-from jaxem.engine.problem import Problem, summarized, weighted
-from jaxem.engine.reduction import Block
+from jaxem.engine.problem import Problem, summarized
 from jaxem.form import Params
-from jaxem.latents.discrete import IMPOSSIBLE, Posterior
+from jaxem.latents.discrete import IMPOSSIBLE, Discrete, Posterior
+from jaxem.latents.latent import Term
 from jaxem.model import Model
+from jaxem.reduction import Block, sum_blocks, weighted
+from jaxem.tracing import full_precision
+
+
+class PosteriorAt(NamedTuple):
+    """The posterior of a chain, a group or a real z, named by the parameters and labels that give it."""
+
+    params: Params
+    labels: Any = None
 
 
 def step(
@@ -27,18 +37,27 @@ def step(
     *,
     weights: Any = None,
     labels: Any = None,
+    lengths: Any = None,
+    groups: Any = None,
     fixed: Any = (),
     optimizer: optax.GradientTransformation | None = None,
     optimizer_steps: int = 10,
 ) -> Params:
     """Return the parameters after one textbook step. The arguments are those of `fit`; an optimizer starts afresh."""
-    problem, params, _ = intake.take_in(model, params, data, weights=weights, labels=labels, fixed=fixed, num_runs=1)
-    return _take_step(intake.with_optimizer(problem, optimizer, optimizer_steps), params)
+    annotations = {"weights": weights, "labels": labels, "lengths": lengths, "groups": groups}
+    problem, params, *_ = intake.take_in(model, params, data, fixed=fixed, num_runs=1, **annotations)
+    return _take_step(intake.with_optimizer(problem, optimizer, optimizer_steps), params, None)
 
 
-def e_step(model: Model, params: Params, data: Any, *, labels: Any = None) -> Array:
-    """Return the posterior, (N, K), that the other pieces take. Any other distribution over z will do for them."""
-    return inference.posterior(model, params, data, labels=labels)
+def e_step(
+    model: Model, params: Params, data: Any, *, labels: Any = None, lengths: Any = None, groups: Any = None
+) -> Array | PosteriorAt:
+    """Return the posterior that the other pieces take.
+
+    For independent rows with a discrete z it is (N, K), and any other distribution over z will do for them.
+    """
+    taken = intake.take_in(model, params, data, labels=labels, lengths=lengths, groups=groups)
+    return inference.ask(inference.POSTERIOR, taken) if taken.problem.is_local else PosteriorAt(taken.params, labels)
 
 
 def m_step(
@@ -48,35 +67,69 @@ def m_step(
     posterior: Any,
     *,
     weights: Any = None,
+    lengths: Any = None,
+    groups: Any = None,
     fixed: Any = (),
     optimizer: optax.GradientTransformation | None = None,
     optimizer_steps: int = 10,
 ) -> Params:
     """Return the parameters that maximize `q_function`. `params` holds the fixed values and starts any ascent."""
-    problem, params, _ = intake.take_in(
-        model, params, data, weights=weights, posterior=posterior, fixed=fixed, num_runs=1
-    )
-    return _take_step(intake.with_optimizer(problem, optimizer, optimizer_steps), params)
+    options = {"weights": weights, "lengths": lengths, "groups": groups, "fixed": fixed, "num_runs": 1}
+    taken, anchor = _take_in(model, params, data, posterior, **options)
+    return _take_step(intake.with_optimizer(taken.problem, optimizer, optimizer_steps), taken.params, anchor)
 
 
-def q_function(model: Model, params: Params, data: Any, posterior: Any, *, weights: Any = None) -> Array:
-    """Return Q = Σᵢ wᵢ Σ_z posterior[i, z] log p(xᵢ, z | params), plus the model's `log_prior`."""
-    return _total(_expected_score, model, params, data, posterior, weights)
+def q_function(
+    model: Model,
+    params: Params,
+    data: Any,
+    posterior: Any,
+    *,
+    weights: Any = None,
+    lengths: Any = None,
+    groups: Any = None,
+) -> Array:
+    """Return Q = Σᵢ wᵢ E[log p(xᵢ, z | params)] under `posterior`, plus the model's `log_prior`."""
+    taken, anchor = _take_in(model, params, data, posterior, weights=weights, lengths=lengths, groups=groups)
+    return _q(taken, anchor) + _log_prior(taken)
 
 
-def lower_bound(model: Model, params: Params, data: Any, posterior: Any, *, weights: Any = None) -> Array:
+def lower_bound(
+    model: Model,
+    params: Params,
+    data: Any,
+    posterior: Any,
+    *,
+    weights: Any = None,
+    lengths: Any = None,
+    groups: Any = None,
+) -> Array:
     """Return Q plus the entropy of `posterior`.
 
     It is at most the log-likelihood (plus the `log_prior`), and equal to it when `posterior` is that of `params`.
     """
-    return _total(_bound, model, params, data, posterior, weights)
+    taken, anchor = _take_in(model, params, data, posterior, weights=weights, lengths=lengths, groups=groups)
+    if anchor is None:
+        return inference.ask(inference.Question(None, _bound), taken).sum() + _log_prior(taken)
+    gain = _q(taken, anchor) - _q(taken._replace(params=anchor), anchor)
+    return inference.total_evidence(taken.problem, anchor) + gain + _log_prior(taken)
 
 
-def _take_step(problem: Problem, params: Params) -> Params:
+def _take_in(model: Model, params: Params, data: Any, posterior: Any, **options: Any) -> tuple[Intake, Params | None]:
+    """Also return the parameters that name the posterior, if it is not a table."""
+    if isinstance(posterior, PosteriorAt):
+        return intake.take_in(model, params, data, labels=posterior.labels, **options), posterior.params
+    if not isinstance(getattr(model, "latent", None), Discrete) or options["groups"] is not None:
+        arguments.require_model(model)
+        raise ValueError("posterior must be what e_step returned: a table does not describe this latent's posterior.")
+    return intake.take_in(model, params, data, posterior=posterior, **options), None
+
+
+def _take_step(problem: Problem, params: Params, anchor: Params | None) -> Params:
     probe = _probe(problem, params)
     checks.check_probe(problem.model, probe)
-    traced = trees.is_traced((problem, params, probe))
-    updated, objective = compiled(_step, 2, outermost=not traced, hot=problem.is_large)(problem, params, traced)
+    traced = trees.is_traced((problem, params, anchor, probe))
+    updated, objective = compiled(_step, 3, outermost=not traced, hot=problem.is_large)(problem, params, anchor, traced)
     if not traced and problem.rows.posterior is None and not np.isfinite(objective):
         checks.refuse_start(problem, params, inference.row_evidence(problem, params))
     return updated
@@ -85,22 +138,44 @@ def _take_step(problem: Problem, params: Params) -> Params:
 _probe = jax.jit(checks.probe_hooks)
 
 
-def _step(problem: Problem, params: Params, differentiable: bool) -> tuple[Params, Array]:
+def _step(problem: Problem, params: Params, anchor: Params | None, differentiable: bool) -> tuple[Params, Array]:
     problem = adapted(summarized(problem), params)
     inner = problem.inward(params)
-    expectation = expect(problem, inner)
+    expectation = expect(problem, inner if anchor is None else problem.inward(anchor))
     state = intake.resumed(problem, inner, None)
     update = maximize(problem, inner, expectation, state, rough=False, differentiable=differentiable)
     return problem.restore(update.params, params), expectation.objective
 
 
-def _total(
-    function: inference.RowFunction, model: Model, params: Params, data: Any, posterior: Any, weights: Any
-) -> Array:
-    total = inference.per_row(function, model, params, data, weights=weights, posterior=posterior).sum()
-    if model.log_prior is None:
-        return total
-    return total + model.log_prior(jax.tree.map(jnp.asarray, arguments.as_params(params, "params")))
+def _log_prior(taken: Intake) -> Array | float:
+    log_prior = taken.problem.model.log_prior
+    return 0.0 if log_prior is None else log_prior(jax.tree.map(jnp.asarray, taken.params))
+
+
+def _q(taken: Intake, anchor: Params | None) -> Array:
+    problem, total = taken.problem, jnp.zeros((), taken.problem.rows.dtype)
+    if anchor is not None:
+        total, marginals = _latent_part(problem, anchor, taken.params)
+        taken = taken._replace(problem=problem.with_posterior(marginals))
+    if problem.is_enumerated:
+        total += inference.ask(inference.Question(None, _expected_score), taken).sum()
+    return total
+
+
+@jax.jit
+@full_precision
+def _latent_part(problem: Problem, anchor: Params, params: Params) -> tuple[Array | int, Array | None]:
+    """Return the latent's terms of Q, and the rows' posterior."""
+    inferred = infer_all(problem, anchor, fitting=False)
+
+    def total(term: Term) -> Array:
+        def visit(block: Block) -> Array:
+            addends = term.read(block)
+            return (addends.weights * addends.scores(params)).sum()
+
+        return sum_blocks(visit, term.rows, term.size)
+
+    return sum(map(total, problem.model.latent.terms(problem.subject, inferred.belief))), inferred.marginals
 
 
 def _expected_score(problem: Problem, params: Params, block: Block, posterior: Posterior) -> Array:

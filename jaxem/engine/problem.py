@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass, field
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +11,14 @@ from jax import Array
 
 from jaxem.engine.coordinates import Space
 from jaxem.engine.general import GeneralForm
-from jaxem.engine.reduction import Block, block_size, sum_blocks, take, whole
 from jaxem.form import Form, Params, Summary
+from jaxem.latents.discrete import Enumerated
+from jaxem.latents.latent import Subject
 from jaxem.model import Model
-from jaxem.rows import Rows, Survey
+from jaxem.reduction import Block, block_size, sum_blocks, take, weighted, whole
+from jaxem.rows import Lanes, Rows, Survey
 from jaxem.tracing import differentiated_as
+from jaxem.trees import PyTree
 
 
 @jax.tree_util.register_dataclass
@@ -24,6 +28,8 @@ class Problem:
 
     Attributes:
         summary: what the form derives from the data.
+        digest: what the latent derives from it.
+        key: the source of a stochastic latent's draws.
         constant: the weighted sum of the form's base.
         floored: (K,) the values of z that the form's penalty applies to; None for all.
         optimizer: the user's, for the gradient M-step, with the number of its updates in one M-step.
@@ -34,6 +40,8 @@ class Problem:
     survey: Survey
     space: Space
     summary: Summary = None
+    digest: PyTree = None
+    key: Array | None = None
     constant: Array | float = 0.0
     floored: Array | None = None
     optimizer: optax.GradientTransformation | None = field(default=None, metadata={"static": True})
@@ -43,6 +51,31 @@ class Problem:
     def form(self) -> Form:
         """The model's fast form, or the general one."""
         return self.model.form or GeneralForm(self.model)
+
+    @property
+    def fast_path(self) -> Array | bool:
+        """Whether the E-step runs on sufficient statistics alone."""
+        return self.form.remainder is None and (self.is_enumerated or self.model.form is not None)
+
+    @property
+    def is_enumerated(self) -> bool:
+        """Whether the form scores every row for every value of z."""
+        return isinstance(self.model.latent, Enumerated)
+
+    @property
+    def is_local(self) -> bool:
+        """Whether a block's scores alone give its posterior, so that the E-step is a single pass."""
+        return self.is_enumerated and self.rows.units is None and self.rows.lanes is None
+
+    @property
+    def enumerated(self) -> Enumerated:
+        """The latent, where it `is_enumerated`."""
+        return cast(Enumerated, self.model.latent)
+
+    @property
+    def subject(self) -> Subject:
+        """What the latent works on, without scores."""
+        return Subject(self.rows, self.model.log_joint, self.model.statistics, self.digest, self.key)
 
     @property
     def eps(self) -> float:
@@ -58,14 +91,22 @@ class Problem:
         """Return the problem with a known bound on the missing entries of a row."""
         return dataclasses.replace(self, rows=dataclasses.replace(self.rows, gaps=gaps))
 
+    def with_posterior(self, tiles: Array | None) -> "Problem":
+        """Return the problem with each row's posterior known, unless it is None."""
+        if tiles is None:
+            return self
+        return dataclasses.replace(self, rows=dataclasses.replace(self.rows, posterior=tiles))
+
     def with_data_of(self, other: "Problem | None") -> "Problem":
         """Return the problem with another's rows, or with none, but with its own origin."""
         rows = Rows(None) if other is None else other.rows
         return dataclasses.replace(self, rows=dataclasses.replace(rows, origin=self.rows.origin))
 
     def on_sample(self) -> "Problem":
-        """Return the problem with the survey's sample in place of the data."""
+        """Return the problem with the survey's sample in place of the data: as one sequence, or with no groups."""
         rows = Rows(self.survey.sample, gaps=self.rows.gaps, dtype=self.rows.dtype)
+        if self.rows.lanes is not None:
+            rows = dataclasses.replace(rows, lanes=Lanes(jnp.arange(rows.size)[:, None], cut=False))
         survey = dataclasses.replace(self.survey, total=jnp.asarray(rows.size, rows.dtype))
         return dataclasses.replace(self, rows=rows, survey=survey)
 
@@ -75,8 +116,9 @@ class Problem:
         return whole(take(rows, lambda leaf: leaf[:: len(leaf) // size][:size]))
 
     def log_prior(self, params: Params) -> Array:
-        """Return the model's and the form's log prior together."""
-        total = jnp.asarray(self.form.log_prior(params, self.summary), self.rows.dtype)
+        """Return the log priors of the model, its form and its latent together."""
+        total = self.form.log_prior(params, self.summary) + self.model.latent.log_prior(params)
+        total = jnp.asarray(total, self.rows.dtype)
         if self.model.log_prior is None:
             return total
         return total + jnp.asarray(self.model.log_prior(self.outward(params)), self.rows.dtype)
@@ -123,9 +165,5 @@ def summarized(problem: Problem) -> Problem:
     if jax.eval_shape(form.base, survey.sample) is not None:
         constant = sum_blocks(base, rows, block_size(rows.size, 4 * rows.num_columns))
     summary = form.summarize(survey, problem.model.latent.num_values)
-    return dataclasses.replace(problem, rows=rows, survey=survey, summary=summary, constant=constant)
-
-
-def weighted(values: Array, weights: Array) -> Array:
-    """Multiply one value a row by its weight. A row of no weight gives zero whatever it holds."""
-    return weights * jnp.where((weights != 0) | jnp.isfinite(values), values, 0)
+    digest = problem.model.latent.digest(rows, survey)
+    return dataclasses.replace(problem, rows=rows, survey=survey, summary=summary, digest=digest, constant=constant)

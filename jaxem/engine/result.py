@@ -72,6 +72,7 @@ class Result:
         emptied: (K,) the components that got no data.
         collapsed: (K,) the components that rest on a floor.
         duplicated: (K,) the components that the data cannot tell from another.
+        fast_path: whether the steps ran on sufficient statistics, and not on the general path.
         optimizer_state: that of the user's optimizer, for continuing the fit.
     """
 
@@ -84,6 +85,7 @@ class Result:
     emptied: Array
     collapsed: Array
     duplicated: Array
+    fast_path: Array
     optimizer_state: Any = None
 
     @property

@@ -7,9 +7,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxem.engine.problem import Problem
-from jaxem.engine.reduction import Block, block_size, map_blocks
 from jaxem.form import Kernel, Params, Setting, cancellation_limit
 from jaxem.latents.discrete import Posterior
+from jaxem.latents.latent import Subject
+from jaxem.reduction import Block, block_size, map_blocks
+from jaxem.rows import tiled
 from jaxem.tracing import shortcut
 from jaxem.trees import PyTree
 
@@ -48,8 +50,9 @@ def with_best_kernel(
 def fast_kernel_of(problem: Problem, params: Params, setting: Setting) -> Kernel | None:
     """Return the form's fast kernel, if it has one and it is worth compiling."""
     kernel = problem.form.fast_kernel(params, setting) if problem.is_large else None
-    # A given posterior has no choices to rescore.
-    return None if kernel is not None and kernel.rescore and problem.rows.posterior is not None else kernel
+    # Only a row that makes its own choice can be rescored.
+    chooses = problem.is_local and problem.rows.posterior is None
+    return None if kernel is not None and kernel.rescore and not chooses else kernel
 
 
 def is_trusted(problem: Problem, kernel: Kernel) -> Array:
@@ -84,7 +87,7 @@ def run_kernel(
 
 def infer(problem: Problem, scores: Array, block: Block) -> Posterior:
     """Normalize a block's scores."""
-    return problem.model.latent.infer(scores, block.rows, block.weights)
+    return problem.enumerated.infer(scores, block.rows, block.weights)
 
 
 def remainder_scores(problem: Problem, params: Params, block: Block) -> Array:
@@ -92,7 +95,7 @@ def remainder_scores(problem: Problem, params: Params, block: Block) -> Array:
     remainder = problem.form.remainder
     if remainder is None:
         return jnp.zeros((1, 1), problem.rows.dtype)
-    return problem.model.latent.tabulate(remainder, params, block.rows.data).astype(problem.rows.dtype)
+    return problem.enumerated.tabulate(remainder, params, block.rows.data).astype(problem.rows.dtype)
 
 
 def scores_of(problem: Problem, params: Params, block: Block) -> Array:
@@ -107,6 +110,27 @@ def scores_of(problem: Problem, params: Params, block: Block) -> Array:
         return map_blocks(visit, block.rows, block_size(block.rows.size, _width(problem, kernel))).T
 
     return for_gaps(problem, compute)
+
+
+def with_subject(problem: Problem, params: Params, function: Callable[[Subject], T], *, fitting: bool) -> T:
+    """Call `function` with what the latent works on. Scores have the penalty if `fitting`, and else the base."""
+    if not problem.is_enumerated:
+        return for_gaps(problem, lambda gaps: function(problem.with_gaps(gaps).subject))
+    rows, zeros = problem.rows, jnp.zeros(problem.model.latent.num_values, problem.rows.dtype)
+
+    def tabulate(build: Builder, gaps: int) -> Array:
+        kernel = build(params)
+
+        def visit(block: Block) -> Array:
+            scores = _with_remainder(problem, params, kernel.block(block.rows.data)[0], block)
+            base = None if fitting else problem.form.base(block.rows.data)
+            scores = problem.enumerated.restrict(scores if base is None else scores + base[None], block.rows)
+            return tiled(scores, rows.num_lanes)
+
+        return map_blocks(visit, rows, block_size_for(problem, kernel))
+
+    scores = with_best_kernel(problem, params, lambda at: offsets_of(problem, at) if fitting else zeros, tabulate)
+    return function(problem.subject._replace(scores=scores))
 
 
 def _width(problem: Problem, kernel: Kernel) -> int:

@@ -142,6 +142,7 @@ def describe(problem: Problem, best: Outcome, stacked: Params) -> Result:
         emptied=emptied & jnp.isfinite(point.objective),
         collapsed=_collapsed(problem, point) & ~emptied,
         duplicated=_duplicated(problem, point.params, ~emptied),
+        fast_path=jnp.asarray(problem.fast_path),
         optimizer_state=point.optimizer_state,
     )
 
@@ -174,7 +175,7 @@ def _rank(problem: Problem, run: Outcome) -> Array:
 
 def _duplicated(problem: Problem, params: Params, occupied: Array) -> Array:
     """Mark the components whose scores differ from another's by a constant, over a sample of the rows."""
-    if problem.model.latent.hard:
+    if problem.model.latent.hard or not problem.is_enumerated:
         return jnp.zeros_like(occupied)
     scores = scores_of(problem, params, problem.sample(512))
     # An impossible row gets a score of its own, so that it matches only where the other is impossible too.

@@ -123,7 +123,7 @@ def _slope(
     """Return the objective's slope with the EM step as its ascent, and whether that step reaches a boundary."""
     gradient = update.gradient
     if gradient is None:
-        gradient = chart.pull_back(chart.origin, q_gradient(problem, params, expectation.stats))
+        gradient = chart.pull_back(chart.origin, q_gradient(problem, params, expectation))
     ascent = chart.locate(update.params) - chart.origin + update.correction
     # A closed form needs no derivative of log_joint. Where there is none, relative changes stand in for it.
     sizes = chart.resolution / problem.eps + jnp.abs(ascent)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxem.engine.reduction import Block, block_size, map_blocks, sum_blocks, take, whole
+from jaxem.reduction import Block, block_size, map_blocks, sum_blocks, take, whole
 from jaxem.rows import Rows, Survey, as_matrix
 from jaxem.tracing import full_precision
 from jaxem.trees import PyTree

@@ -4,7 +4,7 @@ Inside a block, observations lie on the last axis: scores and probabilities are 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -13,11 +13,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxem import lanes
-from jaxem.rows import Rows
+from jaxem.latents.latent import Answer, Inferred, Latent, LogJoint, Subject, Term, scalar_from
+from jaxem.reduction import weighted
+from jaxem.rows import Rows, untiled
 from jaxem.tracing import differentiated_as
 from jaxem.trees import PyTree, along_rows
 
-LogJoint = Callable[[Any, Any, Array], Array]
+__all__ = ["IMPOSSIBLE", "Discrete", "Enumerated", "LogJoint", "Posterior", "first_maximum", "group_sums"]
 
 # Stands for log 0 where -inf would turn a product, or its derivative, into NaN.
 IMPOSSIBLE = -1e30
@@ -80,15 +82,10 @@ class Posterior(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Discrete:
-    """A latent z in 0, ..., num_values - 1, inferred by enumeration.
+class Enumerated(Latent):
+    """A latent whose rows are scored for each z in 0, ..., num_values - 1."""
 
-    With `hard=True` each row goes wholly to its most probable value (classification EM, as in k-means), and
-    max_z log p(x, z) takes the place of log p(x).
-    """
-
-    num_values: int
-    hard: bool = False
+    num_values: int = field()
 
     def __post_init__(self) -> None:
         if not isinstance(self.num_values, Integral) or self.num_values < 1:
@@ -136,8 +133,8 @@ class Discrete:
 
         return jax.vmap(over_rows)(values, possible[values])
 
-    def infer(self, scores: Array, block: Rows, weights: Array) -> Posterior:
-        """Normalize scores log p(x, z), (K, B), given the block's labels."""
+    def restrict(self, scores: Array, block: Rows) -> Array:
+        """Return scores (K, B) in which only a labelled row's own value is possible."""
         scores = jnp.broadcast_to(scores, (self.num_values, block.size))
         values = jnp.arange(self.num_values)[:, None]
         if block.labels is not None:
@@ -145,6 +142,11 @@ class Discrete:
         if block.weights is not None:
             # A row of no weight is as good as removed, so it may be impossible.
             scores = jnp.where((block.weights[None] > 0) | jnp.isfinite(scores), scores, IMPOSSIBLE)
+        return scores
+
+    def infer(self, scores: Array, block: Rows, weights: Array) -> Posterior:
+        """Normalize scores log p(x, z), (K, B), given the block's labels."""
+        scores, values = self.restrict(scores, block), jnp.arange(self.num_values)[:, None]
         top = lax.stop_gradient(scores).max(0)
         choices = first_maximum(scores) if self.hard else None
         if choices is not None:
@@ -156,6 +158,61 @@ class Discrete:
             probabilities = unnormalized * (1 / total)[None]
             evidence = top + jnp.log(total)
         if block.posterior is not None:
-            probabilities, choices = block.posterior.T, None
+            probabilities, choices = untiled(block.posterior), None
         evidence = jnp.where(top < 0.1 * IMPOSSIBLE, -jnp.inf, evidence)
         return Posterior(scores, evidence, probabilities, weights, choices)
+
+
+@dataclass(frozen=True)
+class Discrete(Enumerated):
+    """A latent z in 0, ..., num_values - 1, inferred by enumeration.
+
+    With `hard=True` each row goes wholly to its most probable value (classification EM, as in k-means), and
+    max_z log p(x, z) takes the place of log p(x). `log_latent(params, z)` counts once for each group of rows.
+    """
+
+    hard: bool = False
+    log_latent: Callable[[Any, Array], Array] | None = None
+
+    def probe(self, subject: Subject, params: PyTree, row: PyTree) -> Array | float:
+        return 0.0 if self.log_latent is None else scalar_from("log_latent", self.log_latent, params, jnp.int32(0))
+
+    def expect(self, subject: Subject, params: PyTree, previous: None) -> Inferred:
+        groups, owners = self._infer_groups(subject, params)
+        evidence = weighted(groups.log_evidence, groups.weights).sum()
+        return Inferred(evidence, groups.counts, marginals=groups.probabilities.T[owners][..., None])
+
+    def terms(self, subject: Subject, belief: Array) -> list[Term]:
+        if self.log_latent is None:
+            return []
+        return [Term.of_table(belief, lambda params: self._log_latents(params).astype(belief.dtype))]
+
+    def posterior(self, subject: Subject, params: PyTree) -> Answer:
+        groups, _ = self._infer_groups(subject, params)
+        return Answer(groups.log_evidence, groups.probabilities.T)
+
+    def mode(self, subject: Subject, params: PyTree) -> Answer:
+        groups, _ = self._infer_groups(subject, params)
+        return Answer(groups.log_evidence, first_maximum(groups.scores))
+
+    def _log_latents(self, params: PyTree) -> Array:
+        log_latent = self.log_latent or (lambda params, z: jnp.zeros(()))
+        return floored(self.tabulate(lambda params, _, z: log_latent(params, z), params, jnp.zeros(1))[:, 0])
+
+    def _infer_groups(self, subject: Subject, params: PyTree) -> tuple[Posterior, Array]:
+        """Return the posterior of the groups, and the group of each row. The engine itself infers single rows."""
+        rows, units = subject.rows, subject.rows.units
+        assert units is not None
+        scores, counts = subject.scores[..., 0], units.multiplicities(rows.row_weights)[:, None]
+        # Without the rows' common part, the sums keep the digits that tell the values apart.
+        top = floored(lax.stop_gradient(scores).max(1, keepdims=True))
+        ruled_out = units.total(jnp.where(scores < 0.1 * IMPOSSIBLE, counts, 0)) > 0
+        scores = units.total(counts * jnp.where(scores < 0.1 * IMPOSSIBLE, 0, scores - top))
+        scores = jnp.where(ruled_out, IMPOSSIBLE, scores).T + self._log_latents(params).astype(rows.dtype)[:, None]
+        groups = self.infer(scores, Rows(units.weights), units.weights)
+        return groups._replace(log_evidence=groups.log_evidence + units.total(counts * top)[:, 0]), units.owners
+
+
+def floored(scores: Array) -> Array:
+    """Replace -inf by `IMPOSSIBLE`, and keep NaN."""
+    return jnp.where(scores < IMPOSSIBLE, IMPOSSIBLE, scores)

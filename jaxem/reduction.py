@@ -1,6 +1,7 @@
 """Passes over the data, a block of rows at a time."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -49,7 +50,7 @@ def sum_blocks(function: Callable[[Block], T], rows: Rows, size: int) -> T:
     """Return the sum of `function` over blocks of `size` rows, compensated so that it does not drift."""
     if size >= rows.size:
         return function(whole(rows))
-    visit, pieces = _visitor(function, rows, size)
+    visit, pieces = _visitor(function, rows, _in_whole_tiles(rows, size))
 
     def add(carry: tuple[T, T], piece: PyTree) -> tuple[tuple[T, T], None]:
         total, lost = carry
@@ -62,12 +63,15 @@ def sum_blocks(function: Callable[[Block], T], rows: Rows, size: int) -> T:
 
 
 def map_blocks(function: Callable[[Block], T], rows: Rows, size: int) -> T:
-    """Return the results of `function`, which has rows on axis 0, for all rows."""
+    """Return the results of `function`, which has rows or tiles on axis 0, for all rows."""
     if size >= rows.size:
         return function(whole(rows))
+    size = _in_whole_tiles(rows, size)
     visit, pieces = _visitor(function, rows, size)
 
     def join(stacked: Array) -> Array:
+        if rows.size % size == 0:
+            return stacked.reshape(-1, *stacked.shape[2:])
         head = stacked[:-1].reshape(-1, *stacked.shape[2:])
         return jnp.concatenate([head, stacked[-1, len(head) - rows.size :]])
 
@@ -84,13 +88,26 @@ def whole(rows: Rows) -> Block:
     return _as_block(rows, _stand_in(rows), jnp.arange(rows.size), 0)
 
 
+def weighted(values: Array, weights: Array) -> Array:
+    """Multiply one value a row by its weight. A row of no weight gives zero whatever it holds."""
+    return weights * jnp.where((weights != 0) | jnp.isfinite(values), values, 0)
+
+
+def _in_whole_tiles(rows: Rows, size: int) -> int:
+    """Return a block size near `size` that divides the lanes evenly."""
+    if rows.num_lanes == 1:
+        return size
+    length = rows.size // rows.num_lanes
+    return rows.num_lanes * next(n for n in range(max(size // rows.num_lanes, 1), 0, -1) if length % n == 0)
+
+
 def _columns(rows: Rows) -> PyTree:
-    return rows.data, rows.weights, rows.labels, rows.posterior
+    return rows.data, rows.weights, rows.labels, rows.posterior, rows.extras
 
 
 def _with_columns(rows: Rows, columns: PyTree) -> Rows:
-    data, weights, labels, posterior = columns
-    return dataclasses.replace(rows, data=data, weights=weights, labels=labels, posterior=posterior)
+    data, weights, labels, posterior, extras = columns
+    return dataclasses.replace(rows, data=data, weights=weights, labels=labels, posterior=posterior, extras=extras)
 
 
 def _rounded_off(total: Array, term: Array, updated: Array) -> Array:
@@ -103,13 +120,18 @@ def _visitor(function: Callable[[Block], T], rows: Rows, size: int) -> tuple[Cal
     stand_in = _stand_in(rows)
 
     def stack(leaf: Array) -> Array:
-        joined = jnp.concatenate([leaf[: (num_blocks - 1) * size], leaf[-size:]])
-        return joined.reshape(num_blocks, size, *leaf.shape[1:])
+        if rows.size % size:
+            leaf = jnp.concatenate([leaf[: (num_blocks - 1) * size], leaf[-size:]])
+        return leaf.reshape(num_blocks, -1, *leaf.shape[1:])
+
+    def cut(start: Array, leaf: Array) -> Array:
+        tile = rows.size // len(leaf)
+        return lax.dynamic_slice_in_dim(leaf, start // tile if tile > 1 else start, size // tile)
 
     def visit(piece: PyTree) -> T:
         index, stacked = piece
         start = jnp.minimum(index * size, rows.size - size)
-        sliced = jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, start, size), _columns(rows))
+        sliced = jax.tree.map(functools.partial(cut, start), _columns(rows))
         # Slicing in place needs no copy of the data, but its transpose would write all N rows for every block.
         block = _with_columns(rows, differentiated_as(sliced, stacked))
         return function(_as_block(block, stand_in, start + jnp.arange(size), index * size))

@@ -1,0 +1,254 @@
+"""Sequences of any lengths, packed into C lanes of L steps so that one scan advances them all.
+
+Row `t * C + c` is step t of lane c. Sequences follow one another within a lane. If they are `cut`, a sequence that
+reaches the end of a lane goes on in the next, and a long one is thereby parallel in time.
+"""
+
+import bisect
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxem import trees
+from jaxem.arrays import as_array, count_rows
+from jaxem.rows import Lanes
+from jaxem.trees import PyTree
+from jaxem.units import Units, depth_for
+
+# What a step of a scan costs whatever its work, in flops, and how many numbers its state may hold.
+_STEP_FLOPS = {"cpu": 2e5, "other": 1e8}
+_STATE_SIZE = {"cpu": 1 << 14, "other": 1 << 22}
+
+
+class Extent(NamedTuple):
+    """How the user holds sequences.
+
+    Attributes:
+        lengths: (S,).
+        size: the number of rows laid end to end. Under traced lengths, a batch's padding follows them.
+        kind: "single", "joined", "list" or "batch".
+        width: a batch's T.
+    """
+
+    lengths: Any
+    size: int
+    kind: str
+    width: int = 0
+
+    @property
+    def starts(self) -> Any:
+        """The first row of each sequence."""
+        return self.lengths.cumsum() - self.lengths
+
+    def windows(self, values: PyTree, lags: int) -> PyTree:
+        """Give each row the `lags` before it on a new axis 1, newest first, with NaN before its sequence."""
+        rows, back = np.arange(self.size), np.arange(lags + 1)[None]
+        inside = _locate(self.starts, rows)[1][:, None] >= back
+        return jax.tree.map(
+            lambda leaf: _namespace(leaf, inside).where(trees.along_rows(inside, leaf), leaf, np.nan),
+            pick(values, rows[:, None] - back),
+        )
+
+    def join(self, value: PyTree, argument: str) -> PyTree:
+        """Lay arrays that are held like the data end to end."""
+        if self.kind == "list" and _is_list(value):
+            return _concatenate(value, argument)[0]
+        arrays = jax.tree.map(lambda leaf: as_array(leaf, argument), value, is_leaf=trees.is_numbers)
+        batch = (len(self.lengths), self.width)
+        if self.kind != "batch" or any(leaf.shape[:2] != batch for leaf in jax.tree.leaves(arrays)):
+            return arrays
+        arrays = jax.tree.map(lambda leaf: _on_host(leaf).reshape(-1, *leaf.shape[2:]), arrays)
+        if not trees.is_traced(self.lengths) and self.size == math.prod(batch):
+            return arrays
+        owners, steps = _locate(self.starts, np.arange(self.size))
+        real = steps < self.lengths[owners]
+        rows = owners * self.width + steps
+        return pick(arrays, _namespace(rows).where(real, rows, rows[0]))
+
+    def split(
+        self,
+        values: PyTree,
+    ) -> PyTree:
+        """Undo `join`. A batch's padding gets NaN or -1."""
+        if self.kind == "list":
+            ends = np.cumsum(self.lengths)
+            return [jax.tree.map(lambda leaf: leaf[a:b], values) for a, b in zip(self.starts, ends, strict=True)]  # noqa: B023
+        if self.kind != "batch":
+            return values
+        steps = np.arange(self.width)[None]
+        real = steps < self.lengths[:, None]
+        padded = pick(values, real * (self.starts[:, None] + steps))
+        return only_where(real, padded)
+
+
+class Packing(NamedTuple):
+    """Where each sequence begins if the lanes are laid end to end, and the shape (L, C) of the lanes."""
+
+    extent: Extent
+    begins: Any
+    shape: tuple[int, int]
+    cut: bool
+
+    def arrange(self, weights: Any) -> tuple[Any, Any, Lanes, Units]:
+        """Return the user's row and the weight of each place in the lanes, and how they hang together."""
+        (length, count), lengths = self.shape, self.extent.lengths
+        places = (np.arange(length, dtype=np.int32)[:, None] + length * np.arange(count, dtype=np.int32)).ravel()
+        owners, steps = _locate(self.begins, places)
+        real = steps < lengths[owners]
+        steps *= real
+        sources = self.extent.starts.astype(np.int32)[owners] * real + steps
+        # Spare units, of no weight, keep the number of sequences out of the compiled shapes.
+        units = _namespace(weights).pad(weights, (0, _bucket(len(lengths) + 1, 1) - len(lengths)))
+        owners = _namespace(real).where(real, owners, len(units) - 1)
+        lanes = Lanes(steps.reshape(self.shape), self.cut)
+        return sources, pick(units, owners), lanes, Units(owners, sources, units, depth_for(len(places)))
+
+    def places(self, owners: Any, steps: Any) -> Any:
+        """Return the row in the lanes of each step of each sequence."""
+        lane, step = divmod(self.begins[owners] + steps, self.shape[0])
+        return step * self.shape[1] + lane
+
+    def restore(self, values: PyTree) -> PyTree:
+        """Return values for each place in the lanes, held as the user held the data."""
+        places = self.places(*_locate(self.extent.starts, np.arange(self.extent.size)))
+        return jax.device_put(self.extent.split(pick(values, places)))
+
+
+def measure(data: Any, lengths: Any) -> tuple[PyTree, Extent]:
+    """Return sequences laid end to end, and how they were held."""
+    if _is_list(data):
+        if lengths is not None:
+            raise ValueError("lengths has no meaning for a list of sequences, which have their own.")
+        joined, lengths = _concatenate(data, "data")
+        return joined, Extent(lengths, int(lengths.sum()), "list")
+    structure, named = jax.tree.structure(data, trees.is_numbers), trees.by_path(data, trees.is_numbers)
+    data = jax.tree.unflatten(structure, [as_array(leaf, trees.name("data", path)) for path, leaf in named.items()])
+    size, shapes = count_rows(data), [leaf.shape for leaf in jax.tree.leaves(data)]
+    could_be_batch = len({shape[:2] for shape in shapes}) == 1 and len(shapes[0]) > 1
+    is_batch = could_be_batch and max(map(len, shapes)) > 2
+    if lengths is None:
+        lengths, kind = (np.full(size, shapes[0][1]), "batch") if is_batch else (np.array([size]), "single")
+    else:
+        lengths = _as_lengths(lengths)
+        one_each = len(lengths) == size and (is_batch or trees.is_traced(lengths) or lengths.sum() != size)
+        kind = "batch" if could_be_batch and one_each else "joined"
+    width = shapes[0][1] if kind == "batch" else 0
+    if trees.is_traced(lengths):
+        extent = Extent(lengths, size * max(width, 1), kind, width)
+    elif kind == "batch" and lengths.max() > width:
+        raise ValueError(f"lengths has {lengths.max()}, but the batch is only {width} steps long.")
+    elif kind == "joined" and lengths.sum() != size:
+        raise ValueError(f"lengths must sum to the {size} rows of data, but they sum to {lengths.sum()}.")
+    else:
+        extent = Extent(lengths, int(lengths.sum()), kind, width)
+    return extent.join(data, "data"), extent
+
+
+def pack(extent: Extent, state_size: int, cutting_flops: float) -> Packing:
+    """Choose the lanes. Their shape is rounded up, so that new lengths rarely compile anew."""
+    platform = "cpu" if jax.default_backend() == "cpu" else "other"
+    most_lanes = max(_STATE_SIZE[platform] // state_size, 1)
+    # Padding is cheap while the work is small beside a compilation.
+    fineness = 1 if extent.size * state_size < 1 << 14 else 4 if extent.size * state_size < 1 << 18 else 16
+    size = _bucket(max(extent.size, 16), fineness)
+    # A lane's operator is as large as `state_size` of its steps, and joining lanes takes a step for each.
+    depth = math.isqrt(size) // (2 if platform == "cpu" else 8)
+    length = 1 << max(depth, state_size, size // most_lanes, 16).bit_length() - 1
+    worth_cutting = (2 * length + size // length + 256) + size * cutting_flops / _STEP_FLOPS[platform]
+    if trees.is_traced(extent.lengths):
+        longest = extent.width or size
+        if longest <= worth_cutting:
+            count = len(extent.lengths) if extent.width else 1
+            return Packing(
+                extent, longest * np.arange(count) if extent.width else extent.starts, (longest, count), False
+            )
+    elif (longest := _bucket(max(int(extent.lengths.max()), 16), fineness)) <= worth_cutting:
+        length = longest * max(size // (most_lanes * longest), 1)
+        begins = _next_fit(extent.lengths, length)
+        return Packing(extent, begins, (length, _bucket(int(begins[-1]) // length + 1, max(fineness, 2))), False)
+    return Packing(extent, extent.starts, (length, -(-size // length)), True)
+
+
+def pick(values: PyTree, rows: Any) -> PyTree:
+    """Index each array's first axis, on the host if it can be: the device would compile for each length."""
+    return jax.tree.map(lambda leaf: _namespace(leaf, rows).take(_on_host(leaf), rows, axis=0, mode="clip"), values)
+
+
+def only_where(defined: Any, values: PyTree) -> PyTree:
+    """Put NaN, or -1 among integers, in the rows that are not `defined`."""
+
+    def mask(leaf: Any) -> Any:
+        blank = np.nan if jnp.issubdtype(leaf.dtype, jnp.floating) else -1
+        return _namespace(leaf, defined).where(trees.along_rows(defined, leaf), leaf, blank)
+
+    return jax.tree.map(mask, values)
+
+
+def _next_fit(lengths: np.ndarray, room: int) -> np.ndarray:
+    """Return where each sequence begins if it goes to a new lane when it does not fit."""
+    starts = [0, *lengths.cumsum().tolist()]
+    firsts = [0]
+    while firsts[-1] < len(lengths):
+        firsts.append(bisect.bisect_right(starts, starts[firsts[-1]] + room) - 1)
+    shifts = room * np.arange(len(firsts) - 1) - np.take(starts, firsts[:-1])
+    return np.array(starts[:-1]) + np.repeat(shifts, np.diff(firsts))
+
+
+def _locate(begins: Any, places: np.ndarray) -> tuple[Any, Any]:
+    """Return the last sequence that begins at or before each place, and the distance from there."""
+    owners = (_namespace(begins).searchsorted(begins, places, side="right") - 1).astype(np.int32)
+    return owners, places - begins.astype(np.int32)[owners]
+
+
+def _bucket(count: int, fineness: int) -> int:
+    """Round up to one of `fineness` sizes in each octave."""
+    unit = max((1 << (count - 1).bit_length()) // (2 * fineness), 1)
+    return -(-count // unit) * unit
+
+
+def _is_list(data: Any) -> bool:
+    """Tell a list of sequences from nested lists of numbers, which are one array."""
+    if not isinstance(data, list) or not data:
+        return False
+    if not trees.is_numbers(data):
+        return True
+    return isinstance(data[0], list) and len({len(row) if isinstance(row, list | tuple) else -1 for row in data}) > 1
+
+
+def _concatenate(sequences: list[Any], argument: str) -> tuple[PyTree, np.ndarray]:
+    parts = [
+        jax.tree.map(lambda leaf: _on_host(as_array(leaf, f"{argument}[{i}]")), each, is_leaf=trees.is_numbers)  # noqa: B023
+        for i, each in enumerate(sequences)
+    ]
+    forms: list[tuple[Any, list[Any]]] = [
+        (jax.tree.structure(part), [leaf.shape for leaf in jax.tree.leaves(part)]) for part in parts
+    ]
+    for i, (structure, shapes) in enumerate(forms):
+        alike = structure == forms[0][0] and [s[1:] for s in shapes] == [s[1:] for s in forms[0][1]]
+        if not alike or len({shape[:1] for shape in shapes}) != 1 or not shapes[0]:
+            raise ValueError(
+                f"{argument}[{i}] must be a sequence like {argument}[0], with steps on axis 0 of each array, "
+                f"but its shapes are {shapes} beside {forms[0][1]}."
+            )
+    joined = jax.tree.map(lambda *leaves: _namespace(*leaves).concatenate(leaves), *parts)
+    return joined, np.array([shapes[0][0] for _, shapes in forms])
+
+
+def _as_lengths(value: Any) -> Any:
+    lengths = _on_host(as_array(value, "lengths"))
+    if lengths.ndim != 1 or not lengths.size:
+        raise ValueError(f"lengths must have one entry for each sequence, but it has shape {lengths.shape}.")
+    if not trees.is_traced(lengths) and (wrong := ~(lengths >= 0) | (lengths != np.floor(lengths))).any():
+        raise ValueError(f"lengths must be whole numbers that are not negative, but one is {lengths[wrong][0]}.")
+    return lengths.astype(np.int32)
+
+
+def _on_host(array: Any) -> Any:
+    return array if trees.is_traced(array) else np.asarray(array)
+
+
+def _namespace(*arrays: Any) -> Any:
+    return jnp if trees.is_traced(arrays) else np
