@@ -17,7 +17,7 @@ from jax.extend import core
 from jaxem.tracing import written_out
 from jaxem.trees import PyTree
 
-_ELEMENTWISE = {
+ELEMENTWISE = {
     *(
         "abs",
         "add",
@@ -144,7 +144,7 @@ def _evaluate(traced: core.ClosedJaxpr, arguments: Sequence[Any], layout: _Layou
         operands = [read(variable) for variable in equation.invars]
         results: list[Any]
         if not any(isinstance(operand, _Rows) for operand in operands):
-            results = _as_function(jaxpr, equation)(*operands)
+            results = as_function(jaxpr, equation)(*operands)
         elif equation.primitive.name == "jit":
             results = _evaluate(equation.params["jaxpr"], operands, layout)
         else:
@@ -153,7 +153,7 @@ def _evaluate(traced: core.ClosedJaxpr, arguments: Sequence[Any], layout: _Layou
     return [read(variable) for variable in jaxpr.outvars]
 
 
-def _as_function(jaxpr: core.Jaxpr, equation: Any) -> Operation:
+def as_function(jaxpr: core.Jaxpr, equation: Any) -> Operation:
     """Return one equation as a function of all its operands, with any custom derivative intact."""
     places = {variable: i for i, variable in enumerate(equation.invars) if not isinstance(variable, core.Literal)}
     alone = jaxpr.replace(
@@ -173,7 +173,7 @@ def _apply(jaxpr: core.Jaxpr, equation: Any, operands: list[Any], layout: _Layou
         operands = [_met_by_params(each, layout.copies) if isinstance(each, _Rows) else each for each in operands]
     plain = equation.primitive.name in _ARITHMETIC and all(each.plain for each in operands if isinstance(each, _Rows))
     count = next(len(each.parts) for each in operands if isinstance(each, _Rows))
-    if equation.primitive.name in _ELEMENTWISE:
+    if equation.primitive.name in ELEMENTWISE:
         operation, operands = _elementwise(equation, operands, count)
     elif equation.primitive.name == "reduce_sum" and mixed and plain and not layout.for_gradient:
         operation = functools.partial(_fused_sum, axes=equation.params["axes"])
@@ -199,7 +199,7 @@ def _fused_sum(array: Array, axes: tuple[int, ...]) -> list[Array]:
 
 
 def _mapped(jaxpr: core.Jaxpr, equation: Any, operands: list[Any]) -> Operation:
-    return jax.vmap(_as_function(jaxpr, equation), [-1 if isinstance(each, _Rows) else None for each in operands], -1)
+    return jax.vmap(as_function(jaxpr, equation), [-1 if isinstance(each, _Rows) else None for each in operands], -1)
 
 
 def _elementwise(equation: Any, operands: list[Any], count: int) -> tuple[Operation, list[Any]]:

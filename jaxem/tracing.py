@@ -81,3 +81,15 @@ def written_out(array: Array) -> Array:
 @written_out.defjvp
 def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     return written_out(primals[0]), tangents[0]
+
+
+@jax.custom_jvp
+def immaterial(value: Array, simpler: Array) -> Array:
+    """Return `value`, as a constant, and declare that `simpler` would lead to the same result wherever that is finite.
+
+    The search for a function's fast form reads `simpler`.
+    """
+    return value
+
+
+immaterial.defjvps(None, None)
