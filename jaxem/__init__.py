@@ -10,6 +10,7 @@ from jaxem.engine.sequential import filtered, forecast, pair_posterior, sample_p
 from jaxem.form import Form, Kernel, Setting, Statistics
 from jaxem.latents.discrete import Discrete
 from jaxem.latents.latent import Forecast, Normal
+from jaxem.latents.markov.chain import MarkovChain
 from jaxem.model import Model
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "Forecast",
     "Form",
     "Kernel",
+    "MarkovChain",
     "Model",
     "Normal",
     "Progress",

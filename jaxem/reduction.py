@@ -53,13 +53,18 @@ def sum_blocks(function: Callable[[Block], T], rows: Rows, size: int) -> T:
     visit, pieces = _visitor(function, rows, _in_whole_tiles(rows, size))
 
     def add(carry: tuple[T, T], piece: PyTree) -> tuple[tuple[T, T], None]:
-        total, lost = carry
-        term = jax.tree.map(jnp.add, visit(piece), lost)
-        updated = jax.tree.map(jnp.add, total, term)
-        return (updated, lax.stop_gradient(jax.tree.map(_rounded_off, total, term, updated))), None
+        return compensated(carry, visit(piece)), None
 
     zeros = trees.zeros_like(jax.eval_shape(visit, jax.tree.map(lambda leaf: leaf[0], pieces)))
     return lax.scan(add, (zeros, zeros), pieces)[0][0]
+
+
+def compensated(running: tuple[T, T], addend: T) -> tuple[T, T]:
+    """Add to a running total and what rounding has cost it so far (Kahan, 1965)."""
+    total, lost = running
+    term = jax.tree.map(jnp.add, addend, lost)
+    updated = jax.tree.map(jnp.add, total, term)
+    return updated, lax.stop_gradient(jax.tree.map(_rounded_off, total, term, updated))
 
 
 def map_blocks(function: Callable[[Block], T], rows: Rows, size: int) -> T:

@@ -103,12 +103,13 @@ class Packing(NamedTuple):
         # Spare units, of no weight, keep the number of sequences out of the compiled shapes.
         units = _namespace(weights).pad(weights, (0, _bucket(len(lengths) + 1, 1) - len(lengths)))
         owners = _namespace(real).where(real, owners, len(units) - 1)
+        ranks = _namespace(real).where(real, sources, len(places))
         lanes = Lanes(steps.reshape(self.shape), self.cut)
-        return sources, pick(units, owners), lanes, Units(owners, sources, units, depth_for(len(places)))
+        return sources, pick(units, owners), lanes, Units(owners, ranks, units, depth_for(len(places)))
 
     def places(self, owners: Any, steps: Any) -> Any:
         """Return the row in the lanes of each step of each sequence."""
-        lane, step = divmod(self.begins[owners] + steps, self.shape[0])
+        lane, step = divmod(pick(self.begins, owners) + steps, self.shape[0])
         return step * self.shape[1] + lane
 
     def restore(self, values: PyTree) -> PyTree:
@@ -154,10 +155,10 @@ def pack(extent: Extent, state_size: int, cutting_flops: float) -> Packing:
     # Padding is cheap while the work is small beside a compilation.
     fineness = 1 if extent.size * state_size < 1 << 14 else 4 if extent.size * state_size < 1 << 18 else 16
     size = _bucket(max(extent.size, 16), fineness)
-    # A lane's operator is as large as `state_size` of its steps, and joining lanes takes a step for each.
-    depth = math.isqrt(size) // (2 if platform == "cpu" else 8)
-    length = 1 << max(depth, state_size, size // most_lanes, 16).bit_length() - 1
-    worth_cutting = (2 * length + size // length + 256) + size * cutting_flops / _STEP_FLOPS[platform]
+    # Joining lanes takes more work for each the more there are, so cut only until a step outweighs its overhead.
+    overhead = _STEP_FLOPS[platform] / max(cutting_flops, 1)
+    length = 1 << max(int(size / min(4 * overhead, most_lanes)), state_size, 32).bit_length() - 1
+    worth_cutting = 2 * length + 256 + size / overhead
     if trees.is_traced(extent.lengths):
         longest = extent.width or size
         if longest <= worth_cutting:

@@ -1,5 +1,6 @@
 """Distributions for the components of a mixture, one a file."""
 
+from jaxem.families.autoregressive import Autoregressive
 from jaxem.families.bernoulli import Bernoulli
 from jaxem.families.binomial import Binomial
 from jaxem.families.categorical import Categorical
@@ -17,6 +18,7 @@ from jaxem.families.product import Product
 from jaxem.families.student_t import StudentT
 
 __all__ = [
+    "Autoregressive",
     "Bernoulli",
     "Binomial",
     "Categorical",

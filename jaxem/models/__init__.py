@@ -1,6 +1,7 @@
 """Built-in models. They are ordinary `Model` values, and use nothing that a user cannot."""
 
 from jaxem.models.centroids import kmeans
+from jaxem.models.hidden_markov import hmm
 from jaxem.models.mixtures import gaussian_mixture, mixture
 
-__all__ = ["gaussian_mixture", "kmeans", "mixture"]
+__all__ = ["gaussian_mixture", "hmm", "kmeans", "mixture"]

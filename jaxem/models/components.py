@@ -41,9 +41,13 @@ class Components(Form):
         """The constraints of the parameters that have one."""
         return self.family.constraints
 
-    def mixing(self, shares: Array) -> Params:
+    def mixing(self, shares: Array, data: PyTree) -> Params:
         """Return the start of the parameters that choose a component, given the share of the rows, (K,), of each."""
         raise NotImplementedError
+
+    def groups(self, key: Array, points: Array, weights: Array, labels: Array | None, **options: Any) -> Array:
+        """Return the component, (M,), that each of the points starts in. The `options` are those of `cluster`."""
+        return cluster(key, points, weights, self.num_components, labels=labels, **options)
 
     def log_joint(self, params: Params, x: PyTree, z: Array) -> Array:
         """Return one observation's term."""
@@ -63,7 +67,7 @@ class Components(Form):
         size, strength = self.num_components, {PRIOR_STRENGTH: 1.0} if self.prior else {}
 
         def from_points(points: Array, centres: Array | None = None) -> tuple[Array, Params]:
-            groups = cluster(key, points, weights, size, labels=labels, centres=centres, complete=gaps == 0)
+            groups = self.groups(key, points, weights, labels, centres=centres, complete=gaps == 0)
             partition = Partition(data, weights, groups, size)
             # No component starts with a weight of zero, which it could never leave.
             counts = partition.shares.sum(1) + 0.01 * weights.sum() / size
@@ -82,7 +86,7 @@ class Components(Form):
         else:
             starts, likelihoods = lax.map(with_likelihood, views)
             shares, params = jax.tree.map(lambda leaf: leaf[jnp.argmax(likelihoods)], starts)
-        return self.mixing(shares) | params | strength
+        return self.mixing(shares, data) | params | strength
 
     def kernel(self, params: Params, setting: Setting) -> Kernel:
         return self.family.kernel(params, setting)

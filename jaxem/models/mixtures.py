@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxem.constraints import Constraint, simplex
+from jaxem.families.autoregressive import Autoregressive
 from jaxem.families.family import Family, prior_strength
 from jaxem.families.gaussian import Gaussian
 from jaxem.form import Kernel, Params, Setting, Statistics, Summary, safe_log
@@ -31,6 +32,8 @@ def mixture(
             worth `params["prior_strength"]` rows to each: a fixed parameter, 1 unless `init` says otherwise.
         log_prior: any other log prior density of the parameters.
     """
+    if isinstance(family, Autoregressive):
+        raise ValueError("family is autoregressive, so it needs rows in order: use jaxem.models.hmm.")
     latent = Discrete(num_components)
     form, emissions = Mixture(family, int(num_components), prior), Weighed(family, int(num_components), prior)
     by_group = model_of(emissions, Discrete(num_components, log_latent=_log_weight), log_prior, sample=form.sample)
@@ -60,7 +63,7 @@ class Weighed(Components):
     def constraints(self) -> Mapping[str, Constraint]:
         return {"weights": simplex, **self.family.constraints}
 
-    def mixing(self, shares: Array) -> Params:
+    def mixing(self, shares: Array, data: PyTree) -> Params:
         return {"weights": shares}
 
     def log_prior(self, params: Params, summary: Summary) -> Array | float:

@@ -1,0 +1,1 @@
+"""The E-step for a hidden Markov chain."""

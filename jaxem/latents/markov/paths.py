@@ -1,0 +1,38 @@
+"""Whole paths of states, traced back through the forward messages: the most probable one, or a random one."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxem.latents.discrete import first_maximum
+from jaxem.latents.markov.arithmetic import LOGARITHMS
+from jaxem.latents.markov.messages import Forward, Trellis, prefixes
+from jaxem.trees import PyTree
+
+
+def trace_back(trellis: Trellis, ahead: Forward, key: Array | None) -> Array:
+    """Return a path, (L, C), from messages in logarithms. With a key, Gumbel noise makes each choice a draw."""
+    length, size, count = ahead.before.shape
+    tables = trellis.tables(LOGARITHMS)
+
+    def choose(scores: Array, t: Array | int) -> Array:
+        if key is not None:
+            scores += jax.random.gumbel(jax.random.fold_in(key, t), (size, 1, count), scores.dtype)
+        return first_maximum(scores.reshape(size, -1)).reshape(scores.shape[1:])
+
+    def back(states: Array, step: PyTree) -> tuple[Array, Array]:
+        """Go from M candidates, (M, C), to the states before them."""
+        t, before, opens, x = step
+        table = tables(x, opens)[:-1]
+        into = table[:, states, 0] if table.shape[-1] == 1 else table[:, states, jnp.arange(count)[None]]
+        return choose(before[:, None] + jnp.where(opens[None, None], 0, into), t), states[0]
+
+    steps = jnp.arange(length), ahead.before, trellis.opens, trellis.covariates
+    ends = choose(ahead.last[:, None], length)
+    if trellis.cut:
+        every = jnp.broadcast_to(jnp.arange(size, dtype=jnp.int32)[:, None], (size, count))
+        origins = lax.scan(lambda states, step: (back(states, step)[0], None), every, steps, reverse=True)[0]
+        # Entry c takes the end of lane c + 1 to the end of lane c. The last lane's end is known.
+        maps = jnp.concatenate([origins[:, 1:], jnp.broadcast_to(ends[:, -1:], (size, 1))], axis=1)
+        ends = prefixes(lambda a, b: jnp.take_along_axis(a, b, axis=0), maps, reverse=True)[:1]
+    return lax.scan(back, ends, steps, reverse=True)[1]
