@@ -2,6 +2,7 @@
 
 from jaxem import constraints, families, models
 from jaxem.analysis.counting import num_parameters
+from jaxem.analysis.errors import parameter_covariance, standard_errors
 from jaxem.engine.fit import fit
 from jaxem.engine.inference import impute, log_likelihood, posterior, predict, sample
 from jaxem.engine.pieces import e_step, lower_bound, m_step, q_function, step
@@ -40,10 +41,12 @@ __all__ = [
     "models",
     "num_parameters",
     "pair_posterior",
+    "parameter_covariance",
     "posterior",
     "predict",
     "q_function",
     "sample",
     "sample_posterior",
+    "standard_errors",
     "step",
 ]

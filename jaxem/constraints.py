@@ -58,6 +58,10 @@ class Constraint:
         """Return how far rounding moves each free coordinate, in units of the dtype's epsilon."""
         return jnp.abs(free) + jnp.abs(self.inward(free, held))
 
+    def spare(self, value: Array, pinned: Array) -> Array:
+        """Mark coordinates that are not needed: the others reach every value that keeps the `pinned` entries."""
+        return jnp.zeros(value.shape, bool)
+
 
 @dataclass(frozen=True)
 class Undeclared(Constraint):
@@ -69,9 +73,16 @@ class Undeclared(Constraint):
     def from_free(self, free: Array, anchor: Array, held: Array | None) -> Array:
         if not anchor.ndim or held is not None:
             return free
-        sums_to_one = jnp.abs(anchor.sum(-1, keepdims=True) - 1) < 16 * jnp.finfo(anchor.dtype).eps
-        normalized = sums_to_one & (anchor >= 0).all(-1, keepdims=True)
-        return free / jnp.where(normalized, free.sum(-1, keepdims=True), 1)
+        return free / jnp.where(self._normalized(anchor), free.sum(-1, keepdims=True), 1)
+
+    def spare(self, value: Array, pinned: Array) -> Array:
+        if not value.ndim:
+            return super().spare(value, pinned)
+        return simplex.spare(value, pinned) & self._normalized(value) & ~pinned.any()
+
+    def _normalized(self, value: Array) -> Array:
+        sums_to_one = jnp.abs(value.sum(-1, keepdims=True) - 1) < 16 * jnp.finfo(value.dtype).eps
+        return sums_to_one & (value >= 0).all(-1, keepdims=True)
 
 
 @dataclass(frozen=True)
@@ -108,6 +119,9 @@ class _Simplex(_Positive):
         pinned = self.on_boundary(anchor) if held is None else held | self.on_boundary(anchor)
         remaining = jnp.maximum(1 - jnp.where(pinned, anchor, 0).sum(-1, keepdims=True), 0)
         return remaining * jax.nn.softmax(jnp.where(pinned, -1e30, free))
+
+    def spare(self, value: Array, pinned: Array) -> Array:
+        return jax.nn.one_hot(jnp.where(pinned, -1, value).argmax(-1), value.shape[-1], dtype=bool)
 
 
 @dataclass(frozen=True)
@@ -223,6 +237,9 @@ class _PositiveDefinite(_Coupled):
 
     def dimension(self, free: np.ndarray) -> int:
         return int(np.tril(free & free.mT).sum())
+
+    def spare(self, value: Array, pinned: Array) -> Array:
+        return ~jnp.tril(~pinned.mT)
 
     def _encode(self, value: Array) -> Array:
         root, _ = linalg.factor(value)

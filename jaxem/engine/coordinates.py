@@ -124,6 +124,11 @@ class Chart:
         """Mark the coordinates that may change."""
         return self.interior(jax.tree.unflatten(self._structure, self._anchor))
 
+    @property
+    def needed(self) -> Array:
+        """Mark as many of the movable coordinates as there are directions to move in."""
+        return self._gather(lambda i, constraint, mask: ~constraint.spare(self._anchor[i], self._pinned[i])) > 0
+
     def interior(self, params: Params) -> Array:
         """Mark the movable coordinates that `params` has off the boundary."""
         leaves = jax.tree.leaves(params)
