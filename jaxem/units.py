@@ -30,13 +30,17 @@ class Units:
     weights: Array
     depth: int = field(metadata={"static": True})
 
-    def total(self, values: Array) -> Array:
-        """Return the sums, (U, ...), of values (N, ...). They are summed by levels, so that they do not drift."""
+    def total(self, values: Array, positions: Array | None = None) -> Array:
+        """Return the sums, (U, ...), of the values of all rows, or of those at `positions`.
+
+        They are summed by levels, so that they do not drift.
+        """
+        owners, ranks = (each if positions is None else each[positions] for each in (self.owners, self.ranks))
         count, slots = len(self.weights), None
         for level in range(1, self.depth + 2):
             bits = _FAN_IN_BITS * level
             last = level > self.depth
-            targets = self.owners if last else self.owners + (self.ranks >> bits)
+            targets = owners if last else owners + (ranks >> bits)
             parents = targets if slots is None else jnp.zeros(len(values), targets.dtype).at[slots].set(targets)
             values = jax.ops.segment_sum(values, parents, count if last else count + (len(self.owners) >> bits) + 1)
             slots = targets
@@ -68,5 +72,6 @@ def number_groups(groups: Any, size: int, dtype: np.dtype) -> Units:
         _, owners, sizes = np.unique(names, return_inverse=True, return_counts=True)
         count, largest = len(sizes), int(sizes.max())
     ranks = xp.argsort(xp.argsort(owners, stable=True), stable=True)
-    arrays: tuple[Any, Any, Any] = owners.astype(np.int32), ranks.astype(np.int32), np.ones(count, dtype)
+    occupied = xp.arange(count) <= owners.max()
+    arrays: tuple[Any, Any, Any] = owners.astype(np.int32), ranks.astype(np.int32), occupied.astype(dtype)
     return jax.device_put(Units(*arrays, depth_for(largest)))
