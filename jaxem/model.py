@@ -12,6 +12,7 @@ from jax import Array
 from jaxem import trees
 from jaxem.constraints import Constraint
 from jaxem.form import Form, Params
+from jaxem.latents.exact import Exact
 from jaxem.latents.latent import Latent, LogJoint
 from jaxem.trees import Path, PyTree
 
@@ -62,7 +63,7 @@ class Model:
             raise ValueError(f"log_joint must be a function of (params, x, z), but it is {self.log_joint!r}.")
         if not isinstance(self.latent, Latent):
             raise ValueError(f"latent must be a latent such as jaxem.Discrete(3), but it is {self.latent!r}.")
-        if (self.statistics is None) != (self.maximize is None):
+        if (self.statistics is None) != (self.maximize is None) and not isinstance(self.latent, Exact):
             raise ValueError("statistics and maximize make a closed form together: give both or neither.")
         if self.form is not None and self.maximize is not None:
             raise ValueError("form has its own M-step: give either form, or statistics and maximize.")
