@@ -10,20 +10,25 @@ from jaxem.engine.result import FitWarning, Progress, Result, Status
 from jaxem.engine.sequential import filtered, forecast, pair_posterior, sample_posterior
 from jaxem.form import Form, Kernel, Setting, Statistics
 from jaxem.latents.discrete import Discrete
+from jaxem.latents.exact import Exact
 from jaxem.latents.latent import Forecast, Normal
 from jaxem.latents.markov.chain import MarkovChain
+from jaxem.latents.quadrature import Laplace, Quadrature
 from jaxem.model import Model
 
 __all__ = [
     "Discrete",
+    "Exact",
     "FitWarning",
     "Forecast",
     "Form",
     "Kernel",
+    "Laplace",
     "MarkovChain",
     "Model",
     "Normal",
     "Progress",
+    "Quadrature",
     "Result",
     "Setting",
     "Statistics",

@@ -12,12 +12,14 @@ from jax import Array
 from jaxem import trees
 from jaxem.engine.ascent import OptimizerState, start_optimizer
 from jaxem.engine.coordinates import Chart
-from jaxem.engine.expectation import expect
-from jaxem.engine.maximization import maximize
+from jaxem.engine.expectation import Expectation, expect
+from jaxem.engine.maximization import Update, maximize
 from jaxem.engine.problem import Problem
 from jaxem.engine.result import Status
 from jaxem.engine.steering import Course, Settings, Trial, set_out, steer
+from jaxem.engine.surrogate import q_gain
 from jaxem.form import Params
+from jaxem.tracing import shortcut, without_derivatives
 
 RUNNING = -1
 
@@ -84,6 +86,8 @@ def advance(problem: Problem, settings: Settings, run: Run) -> Run:
     gain, noise = objective - old.objective, jnp.maximum(noise, old.noise)
     finite = jnp.isfinite(objective) & ~trees.has_nan(params)
     fell = gain < -(8 * noise + 0.1 * problem.eps**0.5 * (total + jnp.abs(objective)))
+    if problem.model.latent.approximate:
+        fell = _lowers_q(problem, params, expectation, update, fell)
     failure = jnp.where(finite, jnp.where(fell, Status.DECREASED, RUNNING), Status.NOT_FINITE)
     steep = update.slack > jnp.maximum(problem.eps**0.85, settings.tol**2)
     stalled = update.stuck & steep & (gain <= noise)
@@ -105,3 +109,15 @@ def advance(problem: Problem, settings: Settings, run: Run) -> Run:
     status = jnp.where((status == RUNNING) & (steps >= settings.max_steps), Status.MAX_STEPS, status)
     point = trees.select(accepted | first, new, old)
     return Run(point, trees.select(failed, point.params, candidate), steps, status.astype(jnp.int32), course)
+
+
+def _lowers_q(problem: Problem, params: Params, expectation: Expectation, update: Update, fell: Array) -> Array:
+    """After an approximate E-step, a fall of the objective is a fault only if the user's closed form lowers Q."""
+    if problem.model.maximize is None:
+        return jnp.array(False)
+
+    def check() -> Array:
+        gain = q_gain(problem, params, expectation, update.params)
+        return fell & (gain < -(8 * expectation.noise / problem.survey.total + 0.1 * problem.eps**0.5))
+
+    return without_derivatives(lambda: shortcut(~fell, lambda: fell, check))

@@ -73,6 +73,7 @@ class Result:
         collapsed: (K,) the components that rest on a floor.
         duplicated: (K,) the components that the data cannot tell from another.
         fast_path: whether the steps ran on sufficient statistics, and not on the general path.
+        approximate: whether the E-step has an error of its own, so that the log-likelihood is approximate too.
         optimizer_state: that of the user's optimizer, for continuing the fit.
     """
 
@@ -86,6 +87,7 @@ class Result:
     collapsed: Array
     duplicated: Array
     fast_path: Array
+    approximate: Array
     optimizer_state: Any = None
 
     @property
@@ -98,7 +100,7 @@ class Result:
             return f"Result(status={self.status!r}, log_likelihood={self.log_likelihood!r}, params={self.params!r})"
         lines = [
             f"{Status(int(self.status)).name} after {int(self.num_steps)} steps",
-            f"log-likelihood  {float(self.log_likelihood):.7g}",
+            f"log-likelihood  {float(self.log_likelihood):.7g}" + " (approximate)" * bool(self.approximate),
             f"objective       {float(self.objective):.7g}",
         ]
         lines += [f"{flag:<15} components {which}" for flag, which in _flagged(self).items()]

@@ -143,6 +143,7 @@ def describe(problem: Problem, best: Outcome, stacked: Params) -> Result:
         collapsed=_collapsed(problem, point) & ~emptied,
         duplicated=_duplicated(problem, point.params, ~emptied),
         fast_path=jnp.asarray(problem.fast_path),
+        approximate=jnp.asarray(problem.model.latent.approximate),
         optimizer_state=point.optimizer_state,
     )
 

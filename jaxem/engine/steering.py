@@ -17,6 +17,9 @@ from jaxem.engine.quasi_newton import Slope
 from jaxem.engine.surrogate import q_gradient
 from jaxem.form import Params
 
+# Gains a row that an approximate objective cannot be trusted with. Below this, the gradients judge a leap.
+_APPROXIMATION = 1e-5
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
@@ -72,9 +75,10 @@ def steer(problem: Problem, settings: Settings, course: Course, params: Params, 
     old, total, first = course.slope, problem.survey.total, gain == jnp.inf
     chart = Chart(problem.space, params, problem.rows.dtype)
     new, on_edge = _slope(problem, chart, params, expectation, update)
-    rose = quasi_newton.improves(gain / total, noise / total, old, new) & ~trees.has_nan(update.params)
+    doubt = _APPROXIMATION * total if problem.model.latent.approximate else 0
+    rose = quasi_newton.improves(gain / total, (noise + doubt) / total, old, new) & ~trees.has_nan(update.params)
     # Refusing a leap is always safe, so it gets less benefit of the doubt than the noise would allow.
-    rose &= gain >= -8 * problem.eps * (total + jnp.abs(expectation.objective))
+    rose &= gain >= -8 * problem.eps * (total + jnp.abs(expectation.objective)) - doubt
     accepted = sound & (rose | ~course.leaping)
 
     if problem.model.latent.hard:
