@@ -12,11 +12,31 @@ from jax import Array
 from jaxem import trees
 from jaxem.constraints import Constraint
 from jaxem.form import Form, Params, Summary
-from jaxem.latents.discrete import LogJoint
+from jaxem.latents.discrete import LogJoint, group_sums
 from jaxem.rows import as_matrix
 from jaxem.trees import PyTree
 
 PRIOR_STRENGTH = "prior_strength"
+
+
+def group_means(groups: Array, values: Array, weights: Array, num_groups: int, pull: float = 0.0) -> Array:
+    """Return each group's weighted mean, (K, D), of values (M, D), ignoring NaN. Group -1 is none.
+
+    `pull` adds the overall mean with that share of an average group's weight, which keeps a start off a boundary.
+    A group with no observation gets the overall mean.
+    """
+    seen = ~jnp.isnan(values) & (weights > 0)[:, None]
+    # About one of its own values, the mean of a tight group keeps its digits and that of a constant is exact.
+    lows = jax.ops.segment_min(jnp.where(seen, jax.lax.stop_gradient(values), jnp.inf), groups, num_groups)
+    lowest = lows.min(0, keepdims=True)
+    lowest = jnp.where(jnp.isfinite(lowest), lowest, 0)
+    lows = jnp.where(jnp.isfinite(lows), lows, lowest)
+    table = jnp.concatenate([seen.astype(values.dtype), jnp.where(seen, values - lows[groups], 0)], 1)
+    counts, sums = jnp.split(group_sums(groups, table * weights[:, None], num_groups), 2, axis=1)
+    total = counts.sum(0, keepdims=True)
+    overall = (sums + counts * (lows - lowest)).sum(0, keepdims=True) / jnp.where(total > 0, total, 1)
+    extra = pull * total / num_groups + (counts == 0)
+    return lows + (sums + extra * (overall - (lows - lowest))) / (counts + extra)
 
 
 class Partition(NamedTuple):
@@ -38,21 +58,8 @@ class Partition(NamedTuple):
         return jnp.where(self.groups[None] == jnp.arange(self.num_groups)[:, None], self.weights[None], 0)
 
     def means(self, values: Array, pull: float = 0.0) -> Array:
-        """Return each group's mean, (K, D), of values (M, D), ignoring NaN.
-
-        `pull` adds the overall mean with that share of an average group's weight, which keeps a start off a
-        boundary. A group with no observation gets the overall mean.
-        """
-        seen = ~jnp.isnan(values) & (self.weights > 0)[:, None]
-        pivot = jnp.nan_to_num(jnp.where(seen, jax.lax.stop_gradient(values), jnp.inf).min(0, keepdims=True), posinf=0)
-        counts, sums = (
-            self.shares @ seen.astype(values.dtype),
-            self.shares @ jnp.where(seen, values - pivot, 0),
-        )
-        total = counts.sum(0, keepdims=True)
-        overall = sums.sum(0, keepdims=True) / jnp.where(total > 0, total, 1)
-        extra = pull * total / self.num_groups + (counts == 0)
-        return pivot + (sums + extra * overall) / (counts + extra)
+        """Return the `group_means`, (K, D), of values (M, D)."""
+        return group_means(self.groups, values, self.weights, self.num_groups, pull)
 
     def mean_squares(self, values: Array, pull: float = 0.0) -> Array:
         """Return the `means` of the squares, with derivatives that NaN does not spoil."""

@@ -11,12 +11,13 @@ from jax import Array, lax
 from jaxem.constraints import positive
 from jaxem.families import deviations
 from jaxem.families.ellipsoids import AlignedEllipsoids, Ellipsoids
-from jaxem.families.family import Family
+from jaxem.families.family import Family, group_means
 from jaxem.families.gaussian import Gaussian
 from jaxem.form import Kernel, Params, Setting, Statistics, Summary, ratio_or
-from jaxem.latents.discrete import Discrete, Posterior, group_sums
+from jaxem.latents.discrete import Discrete, Posterior
 from jaxem.model import Model
-from jaxem.models.seeding import cluster
+from jaxem.models.points import standardize
+from jaxem.models.splitting import divide
 from jaxem.rows import Survey
 from jaxem.tracing import shortcut
 
@@ -42,36 +43,14 @@ def kmeans(num_clusters: int, *, soft: bool = False) -> Model:
     )
 
 
-def _seed(
-    size: int,
-    key: Array,
-    data: Array,
-    weights: Array,
-    labels: Array | None,
-    given: Params,
-    gaps: int | None,
-    seeds_only: bool = False,
+def _start(
+    size: int, key: Array, data: Array, weights: Array, labels: Array | None, given: Params, gaps: int | None
 ) -> tuple[Array, Array]:
     """Return the means of a clustering of the rows, and the variance about them."""
-    centres, tries = given.get("means"), 4 if size <= 32 else 1
-    groups = cluster(
-        key,
-        data,
-        weights,
-        size,
-        labels=labels,
-        centres=centres,
-        complete=gaps == 0,
-        keep_units=True,
-        tries=tries,
-        seeds_only=seeds_only,
-    )
-    seen = jnp.where(jnp.isnan(data), 0, weights[:, None])
-    pivot = jnp.nan_to_num(data[jnp.argmax(weights)])[None]
-    centred = jnp.nan_to_num(data - pivot)
-    counts, sums = (group_sums(groups, values, size) for values in (seen, seen * centred))
-    means = ratio_or(sums, counts, ratio_or(sums.sum(0), counts.sum(0), 0)[None])
-    return means + pivot, (seen * (centred - means[groups]) ** 2).sum() / seen.sum()
+    points, place = standardize(data, weights, labels, complete=gaps == 0, by_column=False)
+    groups = points.assign(place(given["means"])) if "means" in given else divide(key, points, size)
+    means = group_means(groups, data, weights, size)
+    return means, weights @ (_residuals(data, means[groups]) ** 2).sum(1) / (weights @ (~jnp.isnan(data)).sum(1))
 
 
 @dataclass(frozen=True)
@@ -83,7 +62,7 @@ class _Soft(Gaussian):
     def seed(
         self, key: Array, data: Array, weights: Array, labels: Array | None, given: Params, gaps: int | None
     ) -> Params:
-        means, variance = _seed(self.size, key, data, weights, labels, given, gaps)
+        means, variance = _start(self.size, key, data, weights, labels, given, gaps)
         return {"means": means, "temperature": jnp.where(variance > 0, 2 * variance, 1)}
 
     def normals(self, params: Params) -> Ellipsoids:
@@ -132,12 +111,7 @@ class _Hard(Family):
     def seed(
         self, key: Array, data: Array, weights: Array, labels: Array | None, given: Params, gaps: int | None
     ) -> Params:
-        # With many columns and few sampled rows a cluster, centres that average several rob those that stay alone.
-        return {
-            "means": _seed(
-                self.size, key, data, weights, labels, given, gaps, self.size > 64 and gaps == 0 and data.shape[1] >= 32
-            )[0]
-        }
+        return {"means": _start(self.size, key, data, weights, labels, given, gaps)[0]}
 
     @property
     def remainder(self) -> None:

@@ -1,5 +1,6 @@
 """k-means against Lloyd's algorithm in float64, and scikit-learn."""
 
+import jax
 import numpy as np
 import pytest
 from scipy import special, stats
@@ -8,6 +9,8 @@ from sklearn.cluster import KMeans
 import jaxem
 from jaxem.models import kmeans
 from tests.helpers import agreement, blobs, quiet_fit
+
+SEED = jax.jit(kmeans(6).init)
 
 
 def distances(x, means):
@@ -70,8 +73,11 @@ def test_fewer_distinct_rows_than_clusters():
     assert (result.objective, result.emptied.sum()) == (0, 1)
 
 
-def test_default_fit_is_no_worse_than_scikit_learn(rng):
-    x = (3 * rng.normal(size=(40, 8)))[rng.integers(40, size=10_000)] + rng.normal(size=(10_000, 8))
+@pytest.mark.parametrize("kind", ["even", "uneven", "skewed"])
+def test_default_fit_is_no_worse_than_scikit_learn(kind, rng):
+    z = rng.choice(40, 10_000, p=rng.dirichlet(np.full(40, 0.3)) if kind == "uneven" else None)
+    x = 3 * rng.normal(size=(40, 8))[z] + rng.normal(size=(10_000, 8))
+    x = rng.lognormal(size=x.shape) if kind == "skewed" else x
     peers = [KMeans(40, random_state=seed).fit(x).inertia_ for seed in range(5)]
     assert np.mean([-jaxem.fit(kmeans(40), x, key=seed).objective for seed in range(5)]) <= np.mean(peers)
 
@@ -95,10 +101,34 @@ def test_soft_kmeans_takes_its_temperature(rng):
     assert result.params["temperature"] == 1.5
 
 
-def test_many_wide_clusters_are_seeded(rng):
-    centres = 5 * rng.normal(size=(80, 32))
-    x = (centres[np.arange(8000) % 80] + rng.normal(size=(8000, 32))).astype(np.float32)
-    result = jaxem.fit(kmeans(80), x)
+def test_many_wide_clusters_are_all_found(rng):
+    """Two centres are no farther apart than two rows of one cluster. With an offset, products would cancel too."""
+    for gap, offset in [(1, 0), (5, 0), (5, 1e4)]:
+        centres = gap * rng.normal(size=(80, 64)) + offset * (np.arange(80) % 2)[:, None]
+        x = (centres[np.arange(8000) % 80] + rng.normal(size=(8000, 64))).astype(np.float32)
+        result = jaxem.fit(kmeans(80), x)
+        assert (distances(centres, result.params["means"]).min(1) < 2).all()
     assert_is_fixed_point(kmeans(80), result, x)
-    # k-means++ is random and can merge a pair. Centres drawn uniformly would miss about thirty clusters.
-    assert (distances(centres, result.params["means"]).min(1) < 4).sum() >= 76
+
+
+def start_of(x, weights, labels=None):
+    return np.asarray(SEED(jax.random.key(0), x, weights, labels, {}, None)["means"])
+
+
+def test_start_takes_a_weight_for_repeated_rows(rng):
+    for _ in range(20):
+        x, counts = rng.normal(size=(60, 5)), rng.multinomial(60, np.full(60, 1 / 60))
+        x[:, 1:][rng.random((60, 4)) < 0.1] = np.nan
+        repeated = rng.permutation(np.repeat(x, counts, axis=0))
+        np.testing.assert_allclose(start_of(x, 1e-3 * counts), start_of(repeated, np.ones(60)), atol=1e-5)
+
+
+@pytest.mark.parametrize("num_labelled", [0, 1, 4, 6])
+def test_start_forms_around_labels(num_labelled, rng):
+    for _ in range(20):
+        centres, z = 30 * rng.normal(size=(6, 5)), np.arange(60) % 6
+        x = centres[z] + rng.normal(size=(60, 5))
+        chosen = rng.permutation(6)[:num_labelled]
+        table = distances(centres, start_of(x, np.ones(60), np.where(np.isin(np.arange(60), chosen), z, -1)))
+        assert (table.min(1) < 4).all()
+        np.testing.assert_array_equal(table.argmin(1)[chosen], chosen)
