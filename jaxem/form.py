@@ -50,7 +50,8 @@ class Kernel(NamedTuple):
         block: maps B observations to their scores, (K, B), and a function from their posterior to sums.
         finish: maps the sums of all blocks to statistics, and says whether they came out accurate. A kernel that
             can say no is built again with them as `Setting.previous`. One that cannot returns a literal True.
-        width: about how many numbers `block` holds per row; it sets the size of a block.
+        width: about how many numbers `block` holds per row; it sets the size of a block. Zero says that the
+            scores are never stored, because they fuse into the choice of a hard latent.
         cancellation: the size of the terms that cancel in a score, (K,) or a scalar. Scores err by epsilon times it.
             The exact kernel may give a function of its statistics.
         rescore: for a hard latent, maps B observations and their chosen z to those scores without that error.

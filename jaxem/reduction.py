@@ -11,13 +11,15 @@ from jax import Array, lax
 
 from jaxem import trees
 from jaxem.rows import Rows, as_matrix
-from jaxem.tracing import differentiated_as
+from jaxem.tracing import differentiated_as, written_out
 from jaxem.trees import PyTree
 
 T = TypeVar("T")
 
 # Beyond this, the square of an entry overflows float32 once it is scaled.
 _LARGEST_TAME_ENTRY = 1e15
+# The most rows in a block on a CPU, if it holds a table.
+_LONG = 4096
 
 
 class Block(NamedTuple):
@@ -33,14 +35,17 @@ def block_size(num_rows: int, width: int, least: int = 0) -> int:
 
     An accelerator wants few, large operations. A CPU is best off with a block that stays in one core's cache; if
     that leaves too few rows, it takes enough to be worth sharing between cores. A function of many small operations
-    needs at `least` so many rows to outweigh their overhead.
+    needs at `least` so many rows to outweigh their overhead. One of width 0 holds no table, and its loops are
+    so short that they are worth sharing only on far more rows.
     """
     if jax.default_backend() != "cpu":
-        size = min(1 << 20, max((1 << 26) // width, 16))
+        size = min(1 << 20, max((1 << 26) // max(width, 1), 16))
+    elif width == 0:
+        size = 16 * _LONG
     elif (1 << 16) // width >= 320:
-        size = min(4096, max((1 << 16) // width // 64 * 64, least))
+        size = min(_LONG, max((1 << 16) // width // 64 * 64, least))
     else:
-        size = min(4096, 1 << max((1 << 21) // width, 16).bit_length() - 1)
+        size = min(_LONG, 1 << max((1 << 21) // width, 16).bit_length() - 1)
     num_blocks = -(-num_rows // size)
     # Even blocks keep the overlap of the last one small; a multiple of 16 fills the vector lanes.
     return min(num_rows, -(-num_rows // (16 * num_blocks)) * 16)
@@ -139,7 +144,11 @@ def _visitor(function: Callable[[Block], T], rows: Rows, size: int) -> tuple[Cal
         sliced = jax.tree.map(functools.partial(cut, start), _columns(rows))
         # Slicing in place needs no copy of the data, but its transpose would write all N rows for every block.
         block = _with_columns(rows, differentiated_as(sliced, stacked))
-        return function(_as_block(block, stand_in, start + jnp.arange(size), index * size))
+        taken = _as_block(block, stand_in, start + jnp.arange(size), index * size)
+        if size > _LONG and jax.default_backend() == "cpu":
+            # A loop over rows is not vectorized if the slice is fused into it.
+            taken = taken._replace(rows=take(taken.rows, written_out))
+        return function(taken)
 
     pieces = jnp.arange(num_blocks), jax.tree.map(stack, _columns(rows))
     return jax.checkpoint(visit, prevent_cse=False), pieces

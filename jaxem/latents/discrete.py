@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxem import lanes
+from jaxem.latents.choosing import first_maximum
 from jaxem.latents.latent import Answer, Inferred, Latent, LogJoint, Subject, Term, scalar_from
 from jaxem.reduction import weighted
 from jaxem.rows import Rows, untiled
@@ -25,21 +26,15 @@ __all__ = ["IMPOSSIBLE", "Discrete", "Enumerated", "LogJoint", "Posterior", "fir
 IMPOSSIBLE = -1e30
 
 
-def first_maximum(scores: Array) -> Array:
-    """Return the argmax over axis 0 of (K, B). For large K, a comparison with the maximum is faster on a CPU."""
-    scores = lax.stop_gradient(scores)
-    if len(scores) <= 16:
-        return lax.argmax(scores, 0, jnp.int32)
-    values = jnp.arange(len(scores), dtype=scores.dtype)[:, None]
-    return jnp.where(scores == scores.max(0)[None], values, len(scores) - 1).min(0).astype(jnp.int32)
-
-
 def group_sums(groups: Array, values: Array, num_groups: int) -> Array:
     """Return the sums, (K, F), of the rows of values (B, F) in each group. Group -1 is none."""
     # On an accelerator a scatter is slow, and adds in an order that changes from run to run.
-    if jax.default_backend() == "cpu":
-        return jax.ops.segment_sum(values, groups, num_groups)
-    return (groups[None] == jnp.arange(num_groups)[:, None]).astype(values.dtype) @ values
+    if jax.default_backend() != "cpu":
+        return (groups[None] == jnp.arange(num_groups)[:, None]).astype(values.dtype) @ values
+    # A scatter adds one term at a time, so a long one would drift unless it kept several sums a group.
+    ways = 1 << (len(groups) // max(4096, 64 * num_groups) // 2).bit_length()
+    bins = groups * ways + (jnp.arange(len(groups), dtype=groups.dtype) & (ways - 1))
+    return jax.ops.segment_sum(values, bins, num_groups * ways).reshape(num_groups, ways, values.shape[1]).sum(1)
 
 
 class Posterior(NamedTuple):

@@ -1,10 +1,12 @@
 """k-means as hard EM, and soft k-means as a Gaussian mixture with only its means free."""
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -14,12 +16,17 @@ from jaxem.families.ellipsoids import AlignedEllipsoids, Ellipsoids
 from jaxem.families.family import Family, group_means
 from jaxem.families.gaussian import Gaussian
 from jaxem.form import Kernel, Params, Setting, Statistics, Summary, ratio_or
+from jaxem.latents.choosing import FEW_VALUES
 from jaxem.latents.discrete import Discrete, Posterior
 from jaxem.model import Model
 from jaxem.models.points import standardize
 from jaxem.models.splitting import divide
 from jaxem.rows import Survey
 from jaxem.tracing import shortcut
+
+# XLA vectorizes a loop over rows only if they are at most this long.
+_FEW_COLUMNS = 8
+_Sums = tuple[Array, Array, Array]
 
 
 def kmeans(num_clusters: int, *, soft: bool = False) -> Model:
@@ -134,6 +141,9 @@ class _Hard(Family):
         return _kernel(means, setting, lambda x: -deviations.squared_distances(x, means, ones), 4 * sum(means.shape))
 
     def fast_kernel(self, params: Params, setting: Setting) -> Kernel:
+        size, num_columns = params["means"].shape
+        if jax.default_backend() == "cpu" and not setting.gaps and size <= FEW_VALUES and num_columns <= _FEW_COLUMNS:
+            return _unrolled_kernel(params["means"])
         centre = lax.stop_gradient(params["means"].mean(0, keepdims=True))
         means = params["means"] - centre
         norms = (means**2).sum(1)
@@ -174,8 +184,8 @@ def _kernel(means: Array, setting: Setting, scores: Callable[[Array], Array], wi
     def residuals(x: Array, choices: Array) -> Array:
         return _residuals(x, means[choices]) if setting.gaps else x - means[choices]
 
-    def block(x: Array) -> tuple[Array, Callable[[Posterior], tuple[Array, Array, Array]]]:
-        def accumulate(posterior: Posterior) -> tuple[Array, Array, Array]:
+    def block(x: Array) -> tuple[Array, Callable[[Posterior], _Sums]]:
+        def accumulate(posterior: Posterior) -> _Sums:
             counts = posterior.sum(jnp.ones_like(x.T[:1]))
             observed = posterior.sum((~jnp.isnan(x.T)).astype(x.dtype)) if setting.gaps else counts
             if posterior.choices is not None:
@@ -185,12 +195,44 @@ def _kernel(means: Array, setting: Setting, scores: Callable[[Array], Array], wi
 
         return scores(x), accumulate
 
-    def finish(sums: tuple[Array, Array, Array]) -> tuple[Statistics, bool]:
-        counts, observed, offsets = sums
-        centroids = _Centroids(jnp.broadcast_to(observed, means.shape), means + ratio_or(offsets, observed, 0))
-        return Statistics(counts[:, 0], centroids), True
-
+    finish = functools.partial(_finish, means)
     return Kernel(block, finish, width, rescore=lambda x, choices: -(residuals(x, choices) ** 2).sum(1))
+
+
+def _unrolled_kernel(means: Array) -> Kernel:
+    """Return an exact kernel for few and short centres, with every term written out.
+
+    XLA fuses the distances and the choice into one loop over the rows, with no transposition, table or gather.
+    """
+
+    def squares(terms: Iterable[Array]) -> Array:
+        return functools.reduce(lax.add, map(lax.square, terms))
+
+    def block(x: Array) -> tuple[Array, Callable[[Posterior], _Sums]]:
+        def accumulate(posterior: Posterior) -> _Sums:
+            assert posterior.choices is not None
+            counts = posterior.sum(jnp.ones_like(x.T[:1]))
+            return counts, counts, posterior.sum(residuals(x, posterior.choices).T)
+
+        columns = jnp.unstack(x, axis=1)
+        return jnp.stack([-squares(map(lax.sub, columns, jnp.unstack(mean))) for mean in means]), accumulate
+
+    def residuals(x: Array, choices: Array) -> Array:
+        centres = means[:1]
+        for k in range(1, len(means)):
+            centres = jnp.where(choices[:, None] == k, means[k : k + 1], centres)
+        return x - centres
+
+    def rescore(x: Array, choices: Array) -> Array:
+        return -squares(jnp.unstack(residuals(x, choices), axis=1))
+
+    return Kernel(block, functools.partial(_finish, means), width=0, rescore=rescore)
+
+
+def _finish(means: Array, sums: _Sums) -> tuple[Statistics, bool]:
+    counts, observed, offsets = sums
+    centroids = _Centroids(jnp.broadcast_to(observed, means.shape), means + ratio_or(offsets, observed, 0))
+    return Statistics(counts[:, 0], centroids), True
 
 
 def _relocated(means: Array, empty: Array, rows: Array) -> Array:

@@ -11,7 +11,8 @@ from jax import Array, lax
 
 from jaxem.families import deviations
 from jaxem.families.family import group_means
-from jaxem.latents.discrete import first_maximum, group_sums
+from jaxem.latents.choosing import first_maximum
+from jaxem.latents.discrete import group_sums
 from jaxem.trees import PyTree
 
 

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxem.form import ratio_or
-from jaxem.latents.discrete import first_maximum, group_sums
+from jaxem.latents.choosing import first_maximum
+from jaxem.latents.discrete import group_sums
 from jaxem.models.points import Points
 from jaxem.tracing import shortcut
 

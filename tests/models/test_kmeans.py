@@ -7,6 +7,7 @@ from scipy import special, stats
 from sklearn.cluster import KMeans
 
 import jaxem
+from jaxem.latents.choosing import first_maximum
 from jaxem.models import kmeans
 from tests.helpers import agreement, blobs, quiet_fit
 
@@ -33,6 +34,25 @@ def test_steps_match_scikit_learn(size, columns, rng):
     result = jaxem.fit(kmeans(size), x, {"means": x[:size]}, weights=weights, tol=0, max_steps=3)
     np.testing.assert_allclose(result.params["means"], peer.cluster_centers_, atol=1e-5)
     np.testing.assert_allclose(-result.objective, peer.inertia_, rtol=1e-6)
+
+
+def test_a_step_over_long_blocks(rng):
+    x = rng.normal(1e3, 1, (70_001, 3)).astype(np.float32)
+    weights, labels = np.where(rng.random(len(x)) < 0.1, 0, 0.1), np.maximum(rng.integers(-50, 3, len(x)), -1)
+    start, x[weights == 0] = x[:3].copy(), np.inf
+    result = jaxem.fit(kmeans(3), x, {"means": start}, weights=weights, labels=labels, tol=0, max_steps=1)
+    x, labels = x[weights > 0].astype(float), labels[weights > 0]
+    z = np.where(labels < 0, distances(x, start).argmin(1), labels)
+    np.testing.assert_allclose(result.history[0], -0.1 * ((x - start[z]) ** 2).sum(), rtol=1e-6)
+    np.testing.assert_allclose(result.params["means"], [x[z == k].mean(0) for k in range(3)], rtol=1e-7)
+
+
+@pytest.mark.parametrize("size", [7, 300])
+def test_first_maximum_is_numpys(size, rng):
+    scores = rng.integers(size, size=(size, 3000)).astype(np.float32)
+    scores[:, :10], scores[-1, 10:20] = -np.inf, np.inf
+    scores[rng.integers(size, size=50), np.arange(20, 70)] = np.nan
+    np.testing.assert_array_equal(jax.jit(first_maximum)(scores), scores.argmax(0))
 
 
 @pytest.mark.parametrize(("scale", "shift"), [(1, 1e4), (1e-8, 0), (1e8, 0)])
