@@ -35,7 +35,7 @@ class Points(NamedTuple):
     def distances(self, centres: Array) -> Array:
         """Return the squared distances, (K, M), over the entries seen."""
         # Expanding the square would lose close clusters that lie far from the rest.
-        if self.seen is None and deviations.worthwhile(centres):
+        if self.seen is None and deviations.worthwhile(centres) and len(self.values) >= 256:
             return deviations.squared_distances(self.values, centres, jnp.ones_like(centres))
         offsets = self.values.T[None] - centres[:, :, None]
         return ((offsets if self.seen is None else self.seen.T[None] * offsets) ** 2).sum(1)
