@@ -8,7 +8,6 @@ from jax import Array, lax
 
 from jaxem.models.points import Points, standardize
 
-_TRIES = 4
 _LLOYD_STEPS = 8
 _FAR = 1e30
 
@@ -22,6 +21,7 @@ def cluster(
     labels: Array | None = None,
     centres: Array | None = None,
     complete: bool = False,
+    tries: int = 4,
 ) -> Array:
     """Return a group, (M,), for each row of `values`, (M, E). NaN is missing, unless they are known to be `complete`.
 
@@ -34,7 +34,7 @@ def cluster(
         return points.assign(place(centres))
     points, restore = points.ordered()
     num_candidates = 2 * (2 + int(math.log(num_groups)))
-    draws = jax.random.uniform(key, (_TRIES, num_groups, num_candidates), jnp.float32).astype(points.values.dtype)
+    draws = jax.random.uniform(key, (tries, num_groups, num_candidates), jnp.float32).astype(points.values.dtype)
 
     def attempt(spreads: Array, draws: Array) -> tuple[Array, tuple[Array, Array]]:
         scaled = points._replace(values=points.values * lax.rsqrt(spreads)[None])
