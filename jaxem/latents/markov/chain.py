@@ -18,7 +18,7 @@ from jaxem.latents.markov import future, messages
 from jaxem.latents.markov.arithmetic import LOGARITHMS, MAXIMA, SCALED, Logarithms
 from jaxem.latents.markov.messages import Trellis
 from jaxem.latents.markov.paths import trace_back
-from jaxem.reduction import Block, block_size, weighted
+from jaxem.reduction import Block, block_size, weighted, whole
 from jaxem.rows import Rows, untiled
 from jaxem.tracing import differentiated_as, without_derivatives
 from jaxem.trees import PyTree
@@ -194,7 +194,7 @@ class MarkovChain(Enumerated, Sequential):
         shape, row = rows.lanes.steps.shape, jax.tree.map(lambda leaf: leaf[:1], rows.data)
         if self._reads_x(params, jax.tree.map(lambda leaf: leaf[0], row)):
             table: Any = lambda x, opens: self.table(params, x, opens).astype(rows.dtype)  # noqa: E731
-            covariates = jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[1:]), rows.data)
+            covariates = jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[1:]), whole(rows).rows.data)
         else:
             table, covariates = self.table(params, row).astype(rows.dtype), None
         emissions = self.emissions(subject, params)
