@@ -93,8 +93,8 @@ def _in_lanes(
     data, extent = sequences.measure(data, lengths)
     count = len(extent.lengths)
     weights = np.ones(count) if weights is None else _shaped(weights, "weights", (count,), "the sequences")
-    known = not trees.is_traced((weights, extent.lengths))
-    kept = np.repeat(weights, extent.lengths) if known and not np.all(weights) else None
+    tame = not trees.is_traced(weights) and bool(np.all(weights))
+    kept = None if tame or trees.is_traced((weights, extent.lengths)) else np.repeat(weights, extent.lengths)
     data, dtype = _prepared(model, data, kept)
     count_rows(data)
     packing = sequences.pack(extent, *latent.lane_costs(data))
@@ -105,7 +105,8 @@ def _in_lanes(
         data = with_outcomes(data, extent.windows(outcomes(data), latent.lags))
     data, labels = sequences.pick((data, labels), sources)
     weights, labels, lanes, units = jax.device_put((weights, labels, lanes, units))
-    return Rows(_data_to_device(model, data, dtype), weights, labels, lanes=lanes, units=units, dtype=dtype), packing
+    data = _data_to_device(model, data, dtype)
+    return Rows(data, weights, labels, lanes=lanes, units=units, tame=tame, dtype=dtype), packing
 
 
 def _shaped(value: Any, argument: str, shape: tuple[int, ...], like: str = "the rows of data") -> HostOrDevice:

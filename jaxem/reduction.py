@@ -156,7 +156,7 @@ def _visitor(function: Callable[[Block], T], rows: Rows, size: int) -> tuple[Cal
 
 def _stand_in(rows: Rows) -> PyTree:
     """Return an observation that has weight, if some may have none."""
-    if rows.weights is None:
+    if rows.weights is None or rows.tame:
         return None
     heaviest = jnp.argmax(rows.weights)
     return jax.tree.map(lambda leaf: leaf[heaviest], rows.data)
@@ -164,7 +164,8 @@ def _stand_in(rows: Rows) -> PyTree:
 
 def _as_block(rows: Rows, stand_in: PyTree, positions: Array, first_new: Array | int) -> Block:
     data = rows.data
-    if rows.weights is not None:
+    if stand_in is not None:
+        assert rows.weights is not None
         # A weight of zero would not cancel an infinity. Other such rows stay, for derivatives in the weights.
         keep = (rows.weights != 0) | (jnp.abs(as_matrix(data, rows.dtype)) < _LARGEST_TAME_ENTRY).all(1)
         data = jax.tree.map(lambda x, other: jnp.where(trees.along_rows(keep, x), x, other[None]), data, stand_in)

@@ -40,6 +40,7 @@ class Rows:
         extras: any other arrays, or tiles, to be cut into blocks along with the data.
         lanes, units: how the rows hang together. These are of the whole data, even in a block.
         origin: one observation, subtracted from each as it is read.
+        tame: whether the rows of no weight are known to be copies of others, or there are none.
         gaps: a bound on the missing entries of one row; None if only the running program can know.
         dtype: that of the arithmetic.
     """
@@ -52,6 +53,7 @@ class Rows:
     lanes: Lanes | None = None
     units: Units | None = None
     origin: PyTree = None
+    tame: bool = field(default=False, metadata={"static": True})
     gaps: int | None = field(default=None, metadata={"static": True})
     dtype: jnp.dtype = field(default=jnp.dtype("float32"), metadata={"static": True})
 

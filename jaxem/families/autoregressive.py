@@ -53,6 +53,10 @@ class Autoregressive(Family):
         return {"covariances": positive_definite}
 
     @property
+    def lags(self) -> int:
+        return self.order
+
+    @property
     def remainder(self) -> None:
         return None
 

@@ -94,6 +94,11 @@ class Family(Form):
         return {}
 
     @property
+    def lags(self) -> int:
+        """How many earlier steps of a sequence each row must hold behind its own."""
+        return 0
+
+    @property
     def remainder(self) -> LogJoint | None:
         return self.log_density
 

@@ -134,7 +134,7 @@ class Enumerated(Latent):
         values = jnp.arange(self.num_values)[:, None]
         if block.labels is not None:
             scores = jnp.where((block.labels[None] < 0) | (block.labels[None] == values), scores, -jnp.inf)
-        if block.weights is not None:
+        if block.weights is not None and not block.tame:
             # A row of no weight is as good as removed, so it may be impossible.
             scores = jnp.where((block.weights[None] > 0) | jnp.isfinite(scores), scores, IMPOSSIBLE)
         return scores

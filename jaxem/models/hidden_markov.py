@@ -8,7 +8,6 @@ from numbers import Integral
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxem.families.autoregressive import Autoregressive
 from jaxem.families.family import Family, prior_strength
 from jaxem.form import Params
 from jaxem.latents.markov.chain import MarkovChain
@@ -49,10 +48,10 @@ def hmm(
     latent = MarkovChain(
         num_states,
         log_transition=driving.log_transition if covariates else None,
-        lags=family.order if isinstance(family, Autoregressive) else 0,
         pseudo_counts=prior_strength if prior else None,
     )
-    form = States(family, int(num_states * mixture), prior, int(mixture), latent.lags > 0)
+    form = States(family, int(num_states * mixture), prior, int(mixture))
+    latent = dataclasses.replace(latent, lags=family.lags)
     if covariates:
         form = dataclasses.replace(form, family=driving.Driven(family))
     if mixture > 1:
@@ -65,7 +64,6 @@ class States(Components):
     """The emissions of a hidden Markov model, with `num_parts` components to a state."""
 
     num_parts: int
-    lagged: bool
 
     def groups(self, key: Array, points: Array, weights: Array, labels: Array | None, **options: object) -> Array:
         """Cluster the rows into states, and then each state's into its parts."""
@@ -93,4 +91,4 @@ class States(Components):
         """Draw one observation from component z."""
         if isinstance(self.family, driving.Driven):
             return self.family.emit(params, key, z, given, past)
-        return self.family.sample(params, key, z, past if self.lagged else given)
+        return self.family.sample(params, key, z, past if self.family.lags else given)

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxem.constraints import Constraint, simplex
-from jaxem.families.autoregressive import Autoregressive
 from jaxem.families.family import Family, prior_strength
 from jaxem.families.gaussian import Gaussian
 from jaxem.form import Kernel, Params, Setting, Statistics, Summary, safe_log
@@ -32,10 +31,10 @@ def mixture(
             worth `params["prior_strength"]` rows to each: a fixed parameter, 1 unless `init` says otherwise.
         log_prior: any other log prior density of the parameters.
     """
-    if isinstance(family, Autoregressive):
-        raise ValueError("family is autoregressive, so it needs rows in order: use jaxem.models.hmm.")
     latent = Discrete(num_components)
     form, emissions = Mixture(family, int(num_components), prior), Weighed(family, int(num_components), prior)
+    if family.lags:
+        raise ValueError("family is autoregressive, so it needs rows in order: use jaxem.models.hmm.")
     by_group = model_of(emissions, Discrete(num_components, log_latent=_log_weight), log_prior, sample=form.sample)
     return model_of(form, latent, log_prior, sample=form.sample, by_group=by_group)
 
