@@ -72,7 +72,7 @@ def expect(problem: Problem, params: Params, *, settled: bool = False, previous:
         totals = for_gaps(problem, lambda gaps: _guarded_pass(known, params, Setting(offsets, gaps), settled))
     else:
         total = problem.survey.total
-        totals = _Totals(0 * total, 4 * total, Statistics(total[None], inferred.stats), jnp.array(True))
+        totals = _Totals(offsets[0] * total, 4 * total, Statistics(total[None], inferred.stats), jnp.array(True))
     totals = totals._replace(
         evidence=totals.evidence + inferred.evidence, cancelled=totals.cancelled + inferred.cancelled
     )
