@@ -8,10 +8,11 @@ The base is summed once. The kernel's part has sufficient statistics, so `q` and
 remainder is any function, and takes the general path. The defaults here put nothing in the first two parts.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxem.latents.discrete import IMPOSSIBLE, LogJoint, Posterior
@@ -119,6 +120,14 @@ class Form:
     def maximize(self, params: Params, stats: Statistics, summary: Summary, held: frozenset[str]) -> Params:
         """Return the parameters that have a closed form, maximizing Q given those named in `held`."""
         return {}
+
+    def hasten(self, params: Params, stats: Statistics, held: frozenset[str]) -> Params:
+        """Improve on the outcome of a closed form that had no help from an ascent. Only an accelerated fit asks."""
+        return params
+
+    def redundant_dimensions(self, params: Params, held: Mapping[str, np.ndarray]) -> int:
+        """Count the directions that change no likelihood and no entry marked in `held`, such as rotations."""
+        return 0
 
     def collapsed(self, params: Params, summary: Summary) -> Array | bool:
         """Mark the values of z, (K,), whose parameters rest on a floor."""

@@ -59,7 +59,8 @@ def maximize(
     """Raise Q. A `rough` default ascent stops a hundredth short of the maximum, which extrapolation forgives."""
     base, replaced, ascended = closed_form(problem, params, expectation)
     if not any(ascended):
-        return Update(base, optimizer_state)
+        hastened = problem.form.hasten(base, expectation.stats, problem.space.touched_names) if rough else base
+        return Update(hastened, optimizer_state)
     noise = expectation.noise / problem.survey.total
     if any(a and b for a, b in zip(replaced, ascended, strict=True)):
         base = trees.select(q_gain(problem, params, expectation, base) >= -noise, base, params)
