@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks import measures
+from benchmarks import factors, measures
 from benchmarks.report import Finding, Goal
 from benchmarks.tasks import NUM_CATEGORIES, UPDATES, Task
 from benchmarks.workers import Contender
@@ -76,6 +76,9 @@ TABLES = {
             for task in _KMEANS
         ),
         Row("default-gaussian", measures.whole_gaussian, Task("full", 200_000, 2, 3, separation=2.5), Goal(20)),
+    ],
+    "Factor analysis, default fits with the start included: time per fit": [
+        Row("factor-analysis", factors.whole_fit, Task("factors", 100_000, 100, 10), Goal(5)),
     ],
     "A loss of the fit and its gradient with respect to the data: time per call": [
         Row("gradient-overhead", measures.gradient_overhead, _LAYER, Goal(3, lower=True)),

@@ -1,7 +1,8 @@
 """Built-in models. They are ordinary `Model` values, and use nothing that a user cannot."""
 
 from jaxem.models.centroids import kmeans
+from jaxem.models.factors import factor_analysis, probabilistic_pca
 from jaxem.models.hidden_markov import hmm
 from jaxem.models.mixtures import gaussian_mixture, mixture
 
-__all__ = ["gaussian_mixture", "hmm", "kmeans", "mixture"]
+__all__ = ["factor_analysis", "gaussian_mixture", "hmm", "kmeans", "mixture", "probabilistic_pca"]

@@ -1,0 +1,1 @@
+"""Normal factors behind each row: x = mean + loadings z + noise."""
