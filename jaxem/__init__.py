@@ -1,8 +1,12 @@
 """Expectation-maximization on JAX: write log p(x, z | θ), and `fit` does the rest."""
 
 from jaxem import constraints, families, models
+from jaxem.analysis.checking.checker import check_model
 from jaxem.analysis.counting import num_parameters
+from jaxem.analysis.criteria import aic, bic, icl
 from jaxem.analysis.errors import parameter_covariance, standard_errors
+from jaxem.analysis.resampling import bootstrap
+from jaxem.analysis.selection import select
 from jaxem.engine.fit import fit
 from jaxem.engine.inference import impute, log_likelihood, posterior, predict, sample
 from jaxem.engine.pieces import e_step, lower_bound, m_step, q_function, step
@@ -33,12 +37,17 @@ __all__ = [
     "Setting",
     "Statistics",
     "Status",
+    "aic",
+    "bic",
+    "bootstrap",
+    "check_model",
     "constraints",
     "e_step",
     "families",
     "filtered",
     "fit",
     "forecast",
+    "icl",
     "impute",
     "log_likelihood",
     "lower_bound",
@@ -52,6 +61,7 @@ __all__ = [
     "q_function",
     "sample",
     "sample_posterior",
+    "select",
     "standard_errors",
     "step",
 ]

@@ -1,0 +1,1 @@
+"""Tests of a user's model, one kind of mistake a file."""

@@ -1,0 +1,88 @@
+from dataclasses import dataclass, replace
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.scipy.stats import norm
+
+import jaxem
+from jaxem import constraints
+from tests import helpers
+from tests.helpers import CLOSED_NORMALS, NORMAL_START, NORMALS
+
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
+X = helpers.two_normals(np.random.default_rng(0), n=100)
+
+
+def with_scales(change):
+    def maximize(params, stats):
+        best = helpers.normal_maximize(params, stats)
+        return best | {"scales": change(params["scales"], best["scales"])}
+
+    return replace(CLOSED_NORMALS, maximize=maximize)
+
+
+def unsafe_log_joint(params, x, z):
+    return helpers.normal_log_joint(params, x, z) + jnp.where(x > 0, 0 * jnp.sqrt(x * params["scales"][z]), 0)
+
+
+@dataclass(frozen=True)
+class Mistaken(jaxem.families.Gaussian):
+    hook: str = "q"
+
+    def log_density(self, params, x, z):
+        return super().log_density(params, x, z) + 0.1 * (self.hook == "log_density") * x.sum()
+
+    def q(self, params, stats):
+        return super().q(params, stats) * (2 if self.hook == "q" else 1)
+
+
+@pytest.mark.parametrize(
+    ("model", "kind", "words"),
+    [
+        (with_scales(lambda old, best: 5 * best), "maximize", ["lowers Q", "params['scales']"]),
+        (with_scales(lambda old, best: 1.03 * best), "maximize", ["params['scales']"]),
+        (with_scales(lambda old, best: -best), "maximize", ["must be positive"]),
+        (
+            replace(CLOSED_NORMALS, statistics=lambda params, x, z: {"n": 1.0, "x": x, "xx": jnp.abs(x) ** 2.1}),
+            "statistics",
+            ["disagree with log_joint"],
+        ),
+        (replace(NORMALS, constraints={"scales": constraints.positive}), "constraint", ["weights", "simplex"]),
+        (
+            replace(NORMALS, constraints=dict.fromkeys(["weights", "scales"], constraints.positive)),
+            "constraint",
+            ["without bound", "simplex"],
+        ),
+        (replace(NORMALS, log_joint=unsafe_log_joint), "gradient", ["params['scales']"]),
+        (replace(NORMALS, log_joint=lambda params, x, z: norm.logpdf(x, params["means"])), "definition", ["scalar"]),
+    ],
+)
+def test_mistakes_are_explained(model, kind, words):
+    report = jaxem.check_model(model, NORMAL_START, X)
+    assert not report
+    assert [finding.kind for finding in report.findings] == [kind]
+    assert all(word in report.findings[0].message for word in words)
+    assert str(report).startswith(f"Fault ({kind})")
+
+
+@pytest.mark.parametrize(
+    ("model", "note"),
+    [
+        (CLOSED_NORMALS, None),
+        (with_scales(lambda old, best: (old + best) / 2), "maximize"),
+        (replace(CLOSED_NORMALS, constraints=None), "constraint"),
+    ],
+)
+def test_sound_models_pass(model, note):
+    report = jaxem.check_model(model, NORMAL_START, X)
+    assert report.ok
+    assert {each.kind for each in report.notes} - {"speed"} == {note} - {None}
+
+
+@pytest.mark.parametrize(("hook", "words"), [("none", None), ("q", "form's q"), ("log_density", "form's kernel")])
+def test_forms_are_held_to_log_joint(hook, words):
+    model = jaxem.models.mixture(Mistaken("diag", hook), 2)
+    report = jaxem.check_model(model, helpers.gaussian_start([[0.0], [2.0]], "diag", 3), X)
+    assert words in report.findings[0].message if words else report.ok
