@@ -70,6 +70,8 @@ def written_out(array: Array) -> Array:
 
     On a CPU an optimization barrier is removed before fusion. A loop that XLA cannot see to be empty is not.
     """
+    if jax.default_backend() != "cpu":
+        return array
     never = lax.optimization_barrier(np.False_)
     # Only a vector leaves XLA no choice of layout.
     state = lax.while_loop(

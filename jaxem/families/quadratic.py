@@ -10,6 +10,7 @@ from jax import Array, lax
 from jaxem.families.ellipsoids import LOG_2PI, AlignedEllipsoids, Ellipsoids, Moments
 from jaxem.form import Kernel, Setting, Statistics, cancellation_limit, ratio_or, smallest_count
 from jaxem.latents.discrete import IMPOSSIBLE, Posterior
+from jaxem.tracing import written_out
 
 Refit = Callable[[Array, Moments], Ellipsoids]
 
@@ -27,7 +28,8 @@ def quadratic_kernel(normals: Ellipsoids, setting: Setting, refit: Refit) -> Ker
     natural, features, unpack = expansion(normals, normals.means - centre, setting)
 
     def block(x: Array) -> tuple[Array, Callable[[Posterior], Array]]:
-        table = features((x - centre).T)
+        # Fused into the features, the transposition would keep their loop from being vectorized.
+        table = features(written_out((x - centre).T) if aligned else (x - centre).T)
         return natural @ table, lambda posterior: posterior.sum(table)
 
     def finish(sums: Array) -> tuple[Statistics, Array]:

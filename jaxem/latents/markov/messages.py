@@ -14,9 +14,13 @@ from jax import Array, lax
 from jaxem.latents.discrete import floored
 from jaxem.latents.markov.arithmetic import Logarithms, largest, slack
 from jaxem.reduction import compensated
+from jaxem.tracing import written_out
 from jaxem.trees import PyTree
 
 T = TypeVar("T")
+
+# A plain sum over so many steps does not drift.
+_SHORT = 2048
 
 
 class Trellis(NamedTuple):
@@ -59,13 +63,13 @@ class Forward(NamedTuple):
     Attributes:
         before: (L, K, C) the filtered message of the step before each.
         last: (K, C) that of each lane's last step.
-        emissions, totals: (L, K, C) relative to their largest, and (L, 1, C) what normalized each step.
+        tops, totals: (L, 1, C) each step's largest log emission, and what normalized the step beyond that.
         log_evidence: (L, C) the log-likelihood of each step, given those before.
     """
 
     before: Array
     last: Array
-    emissions: Array
+    tops: Array
     totals: Array
     log_evidence: Array
     operators: Operator | None
@@ -88,67 +92,68 @@ class Backward(NamedTuple):
 
 
 def forward(arithmetic: Logarithms, trellis: Trellis) -> Forward:
-    """Filter."""
+    """Filter. A message is normalized only when the next step takes it up, so that XLA computes it just once."""
     _, size, count = trellis.emissions.shape
-    scores, tables = floored(trellis.emissions), trellis.tables(arithmetic)
-    tops = largest(scores.swapaxes(0, 1)).swapaxes(0, 1)
-    emissions = arithmetic.encode(scores - tops)
-    steps = emissions, trellis.opens, trellis.covariates
+    tables, dtype = trellis.tables(arithmetic), trellis.emissions.dtype
 
-    def advance(vectors: Array, step: PyTree) -> Array:
-        emission, opens, x = step
-        table = tables(x, opens)
+    def advance(raw: Array, step: PyTree) -> tuple[Array, tuple[Array, Array, Array]]:
+        scores, opens, x = written_out(step[0]), written_out(step[1]), step[2]
+        vectors, totals = arithmetic.normalized(raw)
+        table, top = tables(x, opens), floored(largest(scores))
         predicted = jnp.where(opens[None, None], table[-1][:, None], arithmetic.product(table[:-1], vectors))
-        return arithmetic.times(predicted, emission[:, None])
+        return arithmetic.times(predicted, _emission(arithmetic, scores, top)[:, None]), (vectors, totals, top)
 
-    def extend(operator: Operator, step: PyTree) -> tuple[Operator, None]:
-        ends, totals = arithmetic.normalized(arithmetic.upper(advance(operator.ends, step)))
-        return Operator(ends, _rescaled(operator.scales, arithmetic.log(totals))), None
+    def extend(carry: tuple[Array, Array], step: PyTree) -> tuple[tuple[Array, Array], None]:
+        raw, (_, totals, _) = advance(carry[0], step)
+        return (arithmetic.upper(raw), _rescaled(carry[1], arithmetic.log(totals))), None
 
-    def filter_step(message: Array, step: PyTree) -> tuple[Array, tuple[Array, Array]]:
-        filtered, total = arithmetic.normalized(advance(message[:, None], step)[:, 0])
-        return filtered, (message, total)
-
-    entering, operators = jnp.full((size, count), arithmetic.one, scores.dtype), None
+    steps = trellis.emissions, trellis.opens, trellis.covariates
+    entering, operators = jnp.full((size, 1, count), arithmetic.one, dtype), None
     if trellis.cut:
-        identity = jnp.where(jnp.eye(size, dtype=bool)[:, :, None], entering[None], arithmetic.zero)
-        ends, scales = _scan(extend, Operator(identity, jnp.zeros_like(identity[:1])), steps)[0]
-        operators = Operator(arithmetic.log(ends), scales)
+        identity = jnp.where(jnp.eye(size, dtype=bool)[:, :, None], entering, arithmetic.zero)
+        raw, scales = _scan(extend, (identity, jnp.zeros_like(identity[:1])), steps)[0]
+        ends, totals = arithmetic.normalized(raw)
+        operators = Operator(arithmetic.log(ends), _rescaled(scales, arithmetic.log(totals)))
         # The first lane opens a sequence, so what came before it does not matter.
         joined = prefixes(lambda a, b: _compose(arithmetic.in_logs, a, b), operators)
-        entering = arithmetic.encode(jnp.roll(joined.ends[:, 0], 1, axis=-1))
-    last, (before, totals) = _scan(filter_step, entering, steps)
-    return Forward(before, last, emissions, totals, (arithmetic.log(totals) + tops)[:, 0], operators)
+        entering = arithmetic.encode(jnp.roll(joined.ends[:, :1], 1, axis=-1))
+    raw, (before, totals, tops) = _scan(advance, entering, steps)
+    last, total = arithmetic.normalized(raw[:, 0])
+    totals = jnp.concatenate([totals[1:, 0], total[None]])
+    return Forward(before[:, :, 0], last, tops, totals, (arithmetic.log(totals) + tops)[:, 0], operators)
 
 
 def backward(arithmetic: Logarithms, trellis: Trellis, ahead: Forward, *, keep_after: bool = False) -> Backward:
     """Smooth."""
     tables, logs = trellis.tables(arithmetic), arithmetic.in_logs
 
-    def smooth_step(carry: PyTree, step: PyTree) -> tuple[PyTree, tuple[Array, Array | None]]:
-        filtered, future, worst, counts = carry
-        before, emission, total, opens, weights, x = step
-        table, future = tables(x, opens), arithmetic.balanced(filtered, future)
-        lifted = arithmetic.over(future, total)
-        after = arithmetic.times(emission, lifted)
-        counts = compensated(counts, arithmetic.pair_sums(sources(arithmetic, before, opens), table, after, weights))
-        bound = arithmetic.times(arithmetic.upper(emission), lifted)
-        past = arithmetic.product(arithmetic.upper(table[:-1]).swapaxes(0, 1), bound[:, None])[:, 0]
-        marginals = arithmetic.probabilities(arithmetic.times(filtered, future))
-        carry = before, jnp.where(opens[None], arithmetic.one, past), worst + lax.stop_gradient(lifted), counts
-        return carry, (marginals, after if keep_after else None)
+    def add(running: PyTree, counts: PyTree) -> PyTree:
+        if len(trellis.opens) > _SHORT:
+            return compensated(running, counts)
+        return jax.tree.map(jnp.add, running[0], counts), running[1]
 
-    future = jnp.zeros_like(ahead.last)
+    def smooth_step(carry: PyTree, step: PyTree) -> tuple[PyTree, tuple[Array, Array | None]]:
+        filtered, future, closes, worst, counts = carry
+        before, scores, top, total, opens, weights, x = step
+        future = arithmetic.balanced(filtered, jnp.where(closes[None], arithmetic.one, future))
+        table, lifted = tables(x, opens)[:-1], arithmetic.over(future, total)
+        after = arithmetic.times(arithmetic.upper(_emission(arithmetic, scores, top)), lifted)
+        marginals = arithmetic.probabilities(arithmetic.times(filtered, future))
+        moves = arithmetic.pair_sums(before, table, after, jnp.where(opens, 0, weights))
+        counts = add(counts, (moves, marginals * jnp.where(opens, weights, 0)[None]))
+        past = arithmetic.product(arithmetic.upper(table).swapaxes(0, 1), after[:, None])[:, 0]
+        return (before, past, opens, worst + lax.stop_gradient(lifted), counts), (marginals, after if keep_after else None)
+
+    future = blank = jnp.zeros_like(ahead.last)
     if ahead.operators is not None:
         following = prefixes(lambda a, b: _compose(logs, a, b), ahead.operators, reverse=True).scales[0]
-        future = jnp.roll(following, -1, axis=-1)
-        future = logs.balanced(arithmetic.log(ahead.last), future)
-    zeros = jnp.zeros((len(future) + 1, len(future)), future.dtype)
-    carry = ahead.last, arithmetic.encode(future), jnp.zeros_like(future), (zeros, zeros)
-    steps = ahead.before, ahead.emissions, ahead.totals, trellis.opens, trellis.weights, trellis.covariates
-    (_, _, worst, (counts, _)), (marginals, after) = _scan(smooth_step, carry, steps, reverse=True)
-    accurate = (worst < 0.01 * jnp.finfo(worst.dtype).eps / slack(worst.dtype)).all() & jnp.isfinite(counts).all()
-    return Backward(marginals, counts, after, accurate)
+        future = logs.balanced(arithmetic.log(ahead.last), jnp.roll(following, -1, axis=-1))
+    zeros = jnp.zeros((len(blank), len(blank)), blank.dtype), blank
+    carry = ahead.last, arithmetic.encode(future), jnp.zeros_like(trellis.opens[0]), blank, (zeros, zeros)
+    steps = ahead.before, trellis.emissions, ahead.tops, ahead.totals, trellis.opens, trellis.weights, trellis.covariates
+    (*_, worst, ((moves, starts), _)), (marginals, after) = _scan(smooth_step, carry, steps, reverse=True)
+    accurate = (worst < 0.01 * jnp.finfo(worst.dtype).eps / slack(worst.dtype)).all() & jnp.isfinite(moves).all()
+    return Backward(marginals, jnp.concatenate([moves, starts.sum(1)[None]]), after, accurate)
 
 
 def sources(arithmetic: Logarithms, before: Array, opens: Array) -> Array:
@@ -174,6 +179,10 @@ def prefixes(compose: Callable[[T, T], T], elements: T, reverse: bool = False) -
         ), None
 
     return _scan(double, elements, 1 << jnp.arange((count - 1).bit_length()))[0]
+
+
+def _emission(arithmetic: Logarithms, scores: Array, top: Array) -> Array:
+    return arithmetic.encode(floored(scores) - top)
 
 
 def _compose(logs: Logarithms, first: Operator, second: Operator) -> Operator:
