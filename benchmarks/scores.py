@@ -11,6 +11,7 @@ from benchmarks.tasks import Params, Task, member
 _BLOCK = 16384
 
 
+@functools.singledispatch
 def score(task: Task, params: Params) -> float:
     """Return the log-likelihood per row, or minus the inertia per row. Invalid parameters get NaN."""
     params = {name: np.asarray(value, np.float64) for name, value in params.items()}
@@ -38,7 +39,7 @@ def _mean_score(family: str, data: np.ndarray, params: Params) -> float:
         if family == "kmeans":
             total -= _squared_distances(x, params["means"], np.ones_like(params["means"])).min(1).sum()
         else:
-            joint = np.log(params["weights"]) + _LOG_DENSITIES[family](x, params)
+            joint = np.log(params["weights"]) + LOG_DENSITIES[family](x, params)
             total += special.logsumexp(joint, axis=1).sum()
     return float(total / len(data))
 
@@ -73,7 +74,7 @@ def _categorical(x: np.ndarray, params: Params) -> np.ndarray:
     return np.log(params["probs"])[:, np.arange(x.shape[1]), x.astype(int)].sum(2).T
 
 
-_LOG_DENSITIES = {
+LOG_DENSITIES = {
     "full": _full,
     "diag": _diag,
     "norm": functools.partial(_location_scale, stats.norm),

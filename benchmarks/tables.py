@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks import factors, measures
+from benchmarks import chains, factors, measures
 from benchmarks.report import Finding, Goal
 from benchmarks.tasks import NUM_CATEGORIES, UPDATES, Task
 from benchmarks.workers import Contender
@@ -47,6 +47,12 @@ _KMEANS = [
     Task("kmeans", 200_000, 64, 256),
     Task("kmeans", 100_000, 128, 1024),
 ]
+_CHAINS = [
+    (chains.ChainTask("hmm", 500_000, 2, 4, batch=1), Goal(3, 8)),
+    (chains.ChainTask("hmm", 200, 8, 16, batch=1000), Goal(8, 20)),
+    (chains.ChainTask("hmm", 1000, 16, 64, batch=64), Goal(8, 20)),
+]
+_CHAIN_PEERS = [Contender("hmmlearn", "hmmlearn.textbook"), Contender("dynamax", "dynamax_hmm.textbook", compiles=True)]
 _LARGE = Task("full", 10_000_000, 16, 64, steps=2)
 _SMALL = Task("full", 500, 2, 3)
 _LAYER = Task("full", 100_000, 8, 8, separation=7)
@@ -65,6 +71,15 @@ TABLES = {
     f"Other families (categorical: {NUM_CATEGORIES} categories): time per step": [
         Row(f"family-{family}", _family, Task(family, 200_000, 16, 16), Goal(10))
         for family in ("poisson", "bernoulli", "categorical")
+    ],
+    "Hidden Markov models: time per step": [
+        Row(f"hmm-{task.k}", partial(measures.per_step, "own_hmm.textbook", _CHAIN_PEERS), task, goal)
+        for task, goal in _CHAINS
+    ],
+    "Hidden Markov models: time for the most probable path, and for the smoothed posterior": [
+        Row(f"{name}-{task.k}", partial(chains.query, name), task, Goal(1))
+        for name in ("decode", "smooth")
+        for task, _ in _CHAINS
     ],
     f"User-written mixtures on the general path: time per step of {UPDATES} Adam updates": [
         Row(f"general-{family}", _general, Task(family, 100_000, 8, 8, steps=10), Goal(2))

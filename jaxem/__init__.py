@@ -19,6 +19,7 @@ from jaxem.latents.latent import Forecast, Normal
 from jaxem.latents.markov.chain import MarkovChain
 from jaxem.latents.quadrature import Laplace, Quadrature
 from jaxem.model import Model
+from jaxem.storage import load, save
 
 __all__ = [
     "Discrete",
@@ -49,6 +50,7 @@ __all__ = [
     "forecast",
     "icl",
     "impute",
+    "load",
     "log_likelihood",
     "lower_bound",
     "m_step",
@@ -61,6 +63,7 @@ __all__ = [
     "q_function",
     "sample",
     "sample_posterior",
+    "save",
     "select",
     "standard_errors",
     "step",

@@ -16,7 +16,7 @@ _TEAM = 8
 def first_maximum(scores: Array) -> Array:
     """Return the argmax over axis 0, (B,). A tie goes to the first, and NaN wins."""
     scores = lax.stop_gradient(scores)
-    if jax.default_backend() != "cpu" or scores.size < 1 << 14:
+    if jax.default_backend() != "cpu" or scores.size < 1 << 12:
         return lax.argmax(scores, 0, jnp.int32)
     return _tournament(scores)
 

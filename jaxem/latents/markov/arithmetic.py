@@ -101,6 +101,11 @@ class Maxima(Logarithms):
         top = largest(values)
         return values - top, top
 
+    def product(self, table: Array, vectors: Array) -> Array:
+        if len(table) > 4 * _FEW:
+            return super().product(table, vectors)
+        return functools.reduce(jnp.maximum, (table[i, :, None] + vectors[i, None] for i in range(len(table))))
+
 
 class Scaled(Logarithms):
     """Probabilities rescaled at each step, so that a step is a matrix product. All lanes must share the table.

@@ -142,7 +142,10 @@ def backward(arithmetic: Logarithms, trellis: Trellis, ahead: Forward, *, keep_a
         moves = arithmetic.pair_sums(before, table, after, jnp.where(opens, 0, weights))
         counts = add(counts, (moves, marginals * jnp.where(opens, weights, 0)[None]))
         past = arithmetic.product(arithmetic.upper(table).swapaxes(0, 1), after[:, None])[:, 0]
-        return (before, past, opens, worst + lax.stop_gradient(lifted), counts), (marginals, after if keep_after else None)
+        return (before, past, opens, worst + lax.stop_gradient(lifted), counts), (
+            marginals,
+            after if keep_after else None,
+        )
 
     future = blank = jnp.zeros_like(ahead.last)
     if ahead.operators is not None:
@@ -150,7 +153,15 @@ def backward(arithmetic: Logarithms, trellis: Trellis, ahead: Forward, *, keep_a
         future = logs.balanced(arithmetic.log(ahead.last), jnp.roll(following, -1, axis=-1))
     zeros = jnp.zeros((len(blank), len(blank)), blank.dtype), blank
     carry = ahead.last, arithmetic.encode(future), jnp.zeros_like(trellis.opens[0]), blank, (zeros, zeros)
-    steps = ahead.before, trellis.emissions, ahead.tops, ahead.totals, trellis.opens, trellis.weights, trellis.covariates
+    steps = (
+        ahead.before,
+        trellis.emissions,
+        ahead.tops,
+        ahead.totals,
+        trellis.opens,
+        trellis.weights,
+        trellis.covariates,
+    )
     (*_, worst, ((moves, starts), _)), (marginals, after) = _scan(smooth_step, carry, steps, reverse=True)
     accurate = (worst < 0.01 * jnp.finfo(worst.dtype).eps / slack(worst.dtype)).all() & jnp.isfinite(moves).all()
     return Backward(marginals, jnp.concatenate([moves, starts.sum(1)[None]]), after, accurate)

@@ -20,19 +20,24 @@ def trace_back(trellis: Trellis, ahead: Forward, key: Array | None) -> Array:
             scores += jax.random.gumbel(jax.random.fold_in(key, t), (size, 1, count), scores.dtype)
         return first_maximum(scores.reshape(size, -1)).reshape(scores.shape[1:])
 
-    def back(states: Array, step: PyTree) -> tuple[Array, Array]:
-        """Go from M candidates, (M, C), to the states before them."""
+    def back(states: Array | None, step: PyTree) -> Array:
+        """Go from one state in each lane, (1, C), or from every state, to the states before them."""
         t, before, opens, x = step
         table = tables(x, opens)[:-1]
-        into = table[:, states, 0] if table.shape[-1] == 1 else table[:, states, jnp.arange(count)[None]]
-        return choose(before[:, None] + jnp.where(opens[None, None], 0, into), t), states[0]
+        if states is not None:
+            table = table[:, states, 0 if table.shape[-1] == 1 else jnp.arange(count)[None]]
+        return choose(before[:, None] + jnp.where(opens[None, None], 0, table), t)
 
     steps = jnp.arange(length), ahead.before, trellis.opens, trellis.covariates
     ends = choose(ahead.last[:, None], length)
     if trellis.cut:
         every = jnp.broadcast_to(jnp.arange(size, dtype=jnp.int32)[:, None], (size, count))
-        origins = lax.scan(lambda states, step: (back(states, step)[0], None), every, steps, reverse=True)[0]
+
+        def follow(states: Array, step: PyTree) -> tuple[Array, None]:
+            return jnp.take_along_axis(back(None, step), states, axis=0, mode="promise_in_bounds"), None
+
+        origins = lax.scan(follow, every, steps, reverse=True)[0]
         # Entry c takes the end of lane c + 1 to the end of lane c. The last lane's end is known.
         maps = jnp.concatenate([origins[:, 1:], jnp.broadcast_to(ends[:, -1:], (size, 1))], axis=1)
         ends = prefixes(lambda a, b: jnp.take_along_axis(a, b, axis=0), maps, reverse=True)[:1]
-    return lax.scan(back, ends, steps, reverse=True)[1]
+    return lax.scan(lambda states, step: (back(states, step), states[0]), ends, steps, reverse=True)[1]

@@ -1,0 +1,39 @@
+"""hmmlearn, with the faster of its two forward-backward implementations and no prior."""
+
+import numpy as np
+from hmmlearn.hmm import GaussianHMM
+
+from benchmarks.tasks import Params, Run, Task
+
+
+def textbook(task: Task) -> Run:
+    data = _joined(task)
+
+    def run() -> Params:
+        model = _started(task).fit(*data)
+        variances = np.diagonal(model.covars_, axis1=1, axis2=2)
+        return dict(zip(task.start(), (model.startprob_, model.transmat_, model.means_, variances), strict=True))
+
+    return run
+
+
+def decode(task: Task) -> Run:
+    model, data = _started(task), _joined(task)
+    return lambda: {"answer": model.predict(*data)}
+
+
+def smooth(task: Task) -> Run:
+    model, data = _started(task), _joined(task)
+    return lambda: {"answer": model.predict_proba(*data)}
+
+
+def _joined(task: Task) -> tuple[np.ndarray, list[int]]:
+    return task.data().reshape(-1, task.d), [task.n] * task.batch
+
+
+def _started(task: Task) -> GaussianHMM:
+    model = GaussianHMM(
+        task.k, "diag", covars_prior=0, n_iter=task.steps, tol=-np.inf, init_params="", implementation="scaling"
+    )
+    model.startprob_, model.transmat_, model.means_, model.covars_ = task.start().values()
+    return model
