@@ -41,6 +41,7 @@ class Model:
             with NumPy arrays, only once a likelihood has come out not finite.
         by_group: the model to use in its place when rows share their z, if `log_joint` holds a term that must then
             count once a group.
+        automatic: whether to look for the fast form of what `form` leaves out, which is all of a user's `log_joint`.
     """
 
     log_joint: LogJoint
@@ -57,12 +58,15 @@ class Model:
     prepare: Callable[[PyTree], PyTree] | None = None
     explain: Callable[[PyTree], str | None] | None = None
     by_group: "Model | None" = None
+    automatic: bool = True
 
     def __post_init__(self) -> None:
         if not callable(self.log_joint):
             raise ValueError(f"log_joint must be a function of (params, x, z), but it is {self.log_joint!r}.")
         if not isinstance(self.latent, Latent):
             raise ValueError(f"latent must be a latent such as jaxem.Discrete(3), but it is {self.latent!r}.")
+        if not isinstance(self.automatic, bool):
+            raise ValueError(f"automatic must be True or False, but it is {self.automatic!r}.")
         if (self.statistics is None) != (self.maximize is None) and not isinstance(self.latent, Exact):
             raise ValueError("statistics and maximize make a closed form together: give both or neither.")
         if self.form is not None and self.maximize is not None:

@@ -36,13 +36,15 @@ def normal_maximize(params, stats):
 
 
 NORMAL_CONSTRAINTS = {"weights": constraints.simplex, "scales": constraints.positive}
-NORMALS = jaxem.Model(normal_log_joint, jaxem.Discrete(2), constraints=NORMAL_CONSTRAINTS)
+# These two stand for the general path. tests/automatic has the fast one.
+NORMALS = jaxem.Model(normal_log_joint, jaxem.Discrete(2), constraints=NORMAL_CONSTRAINTS, automatic=False)
 CLOSED_NORMALS = jaxem.Model(
     normal_log_joint,
     jaxem.Discrete(2),
     constraints=NORMAL_CONSTRAINTS,
     statistics=normal_statistics,
     maximize=normal_maximize,
+    automatic=False,
 )
 NORMAL_START = {
     "weights": np.array([0.5, 0.5]),

@@ -11,40 +11,33 @@ import numpy as np
 from jax import Array, lax
 
 from jaxem.automatic.graph import DATA, PARAMS, Graph, Node, Obstacle, ancestors, derived, evaluate
+from jaxem.automatic.matrices import LAPACK
 from jaxem.automatic.polynomials import ABSENT, CENTRED, ONE, Polynomial, joined, merged
 from jaxem.automatic.rewriting import rewrite
 from jaxem.automatic.splitting import Splitter
 from jaxem.form import Params
-from jaxem.tracing import full_precision
+from jaxem.tracing import full_precision, written_out
 from jaxem.trees import PyTree
 
 _MOST_FEATURES = 1 << 14
 _CENTRING_ROWS = 128
-_LAPACK = {"cholesky", "triangular_solve", "lu", "custom_linear_solve", "eigh", "svd", "qr"}
 
 
+@full_precision
 def expand(function: Callable[..., Array], params: Params, row: PyTree, dtype: Any) -> "Expansion | str":
     """Return the expansion of `function(params, row, z)`, or a sentence that says why there is none.
 
-    Only the shapes and types of `params` and `row` matter. `dtype` is that of the arithmetic.
+    `params` and `row` hold shapes and types, not arrays. `dtype` is that of the arithmetic.
     """
-    leaves, structure = jax.tree.flatten((params, row))
-    shapes = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
-    return _expand(function, structure, shapes, np.dtype(dtype), jax.dtypes.canonicalize_dtype(int))
-
-
-@functools.lru_cache(maxsize=256)
-@full_precision
-def _expand(
-    function: Callable[..., Array], structure: Any, shapes: tuple[Any, ...], dtype: np.dtype, index: np.dtype
-) -> "Expansion | str":
-    params, row = jax.tree.unflatten(structure, shapes)
     try:
-        return Expansion(function, params, row, jax.ShapeDtypeStruct((), index), dtype)
+        return Expansion(
+            function, params, row, jax.ShapeDtypeStruct((), jax.dtypes.canonicalize_dtype(int)), np.dtype(dtype)
+        )
     except Obstacle as obstacle:
         return str(obstacle)
-    except RecursionError:
-        return "The function has too long a chain of operations to multiply out."
+    except (RecursionError, TypeError, ValueError, NotImplementedError) as error:
+        # A jaxpr can hold more than the rules foresee, and the general path serves all of it.
+        return f"The function could not be multiplied out ({type(error).__name__}: {error})."
 
 
 class Expansion:
@@ -87,6 +80,11 @@ class Expansion:
         """The number of features, F."""
         return len(self.delicate)
 
+    @property
+    def width(self) -> int:
+        """About how many numbers making the features takes for each row."""
+        return self.size + sum(len(places) for run in self._runs for places in run[:, :, 1].T if not _is_range(places))
+
     def centres(self, x: PyTree) -> Array:
         """Return a typical value of each entry that a feature is made of, from a sample of rows.
 
@@ -113,7 +111,7 @@ class Expansion:
             return _provided(coefficients, [jnp.all(each) for each in holds])
 
         # Batched LAPACK calls can deadlock a CPU.
-        in_turn = jax.default_backend() == "cpu" and any(node.name in _LAPACK for node in ancestors(nodes))
+        in_turn = jax.default_backend() == "cpu" and any(node.name in LAPACK for node in ancestors(nodes))
         values = values.astype(self._z.aval.dtype)
         return lax.map(at, values) if in_turn else jax.vmap(at)(values)
 
@@ -121,11 +119,17 @@ class Expansion:
         """Return φ, (F, B), for B rows."""
         sources, starts = self._over_rows(self._splitter.entries.sources, x), self._splitter.entries.starts
 
+        @functools.cache
+        def whole(source: int, kind: int) -> Array:
+            values = sources[source] if kind >= 0 else sources[source].astype(self._dtype)
+            # Fused into the table, the transposition of the rows would not be vectorized.
+            return written_out(
+                values - centres[starts[source] : starts[source + 1], None] if kind == CENTRED else values
+            )
+
         def read(source: int, places: np.ndarray, kinds: np.ndarray) -> Array:
-            values = sources[source] if kinds[0] >= 0 else sources[source].astype(self._dtype)
-            if kinds[0] == CENTRED:
-                values -= centres[starts[source] : starts[source + 1], None]
-            values = values[places[0] : places[-1] + 1] if (np.diff(places) == 1).all() else values[places]
+            values = whole(source, min(kinds[0], 0))
+            values = values[places[0] : places[-1] + 1] if _is_range(places) else values[places]
             return values == kinds[:, None].astype(values.dtype) if kinds[0] >= 0 else values
 
         parts = [jnp.ones((1, len(jax.tree.leaves(x)[0])), self._dtype)]
@@ -164,6 +168,10 @@ class Expansion:
 def _pattern(factors: Any) -> list[tuple[int, int]]:
     """Features with one pattern differ only in the entries that they read, so one array operation makes them all."""
     return [(source, min(kind, 0)) for source, _, kind in factors]
+
+
+def _is_range(places: np.ndarray) -> bool:
+    return bool((np.diff(places) == 1).all())
 
 
 def _provided(values: Array, conditions: Sequence[Array]) -> Array:

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxem.automatic.graph import DATA, MIXED, MOVED, Graph, Node, known, unwrapped
+from jaxem.automatic.graph import DATA, MIXED, MOVED, PARAMS, Graph, Node, known, unwrapped
 from jaxem.automatic.lookups import as_lookup, indexed
+from jaxem.automatic.matrices import without_lapack
 
 # What `splitting` multiplies out.
 _POLYNOMIAL = {"add", "add_any", "sub", "neg", "mul", "reduce_sum", "select_n", "convert_element_type", *MOVED}
@@ -27,7 +28,7 @@ Halves = tuple[Node, Node]
 def rewrite(graph: Graph, node: Node) -> Node | None:
     """Return a simpler equal of a node, if there is one."""
     if node.side != MIXED:
-        return None
+        return without_lapack(graph, node) if node.side == PARAMS and jax.default_backend() == "cpu" else None
     rewritten = _RULES[node.name](graph, node) if node.name in _RULES else None
     if rewritten is not None or node.name in _POLYNOMIAL:
         return rewritten

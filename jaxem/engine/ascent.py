@@ -16,6 +16,7 @@ _MAX_EVALUATIONS = 100
 # The longest move of a logarithmic coordinate in one step.
 _LOG_STRIDE = 4.0
 _LEAST_TRUST = 1e-10
+_ROUGHEST = 1e-2
 
 
 class Hill(NamedTuple):
@@ -98,7 +99,9 @@ def climb(hill: Hill, precision: float) -> Climb:
         measured = (old.position == start).all() & jnp.isfinite(value) & (after < before) & (search.evaluations < 8)
 
         left = jnp.maximum(here.gradient @ step, jnp.where(accepted, here.gradient @ here.ascent, 0))
-        goal = jnp.where(first, precision**2 * left, search.goal)
+        # Near the end of a fit, so small a share of the distance would be finer than the coordinates' rounding.
+        goal = jnp.clip(start.size * negligible, precision**2 * left, _ROUGHEST**2 * left)
+        goal = jnp.where(first, goal, search.goal)
         # Steps refused on the evidence of gradients alone mean that rounding has taken over.
         doubts = search.doubts + (~accepted & (jnp.abs(gain) <= hill.noise))
         going = (left > jnp.maximum(goal, negligible)) & (doubts < 3) & (here.position + step != here.position).any()

@@ -11,7 +11,7 @@ from jaxem import trees
 from jaxem.engine import driver, linear
 from jaxem.engine import search as searching
 from jaxem.engine.driver import RUNNING, Run
-from jaxem.engine.expectation import expect
+from jaxem.engine.expectation import ends_on_fast_path, expect
 from jaxem.engine.implicit import at_maximum
 from jaxem.engine.inference import total_evidence
 from jaxem.engine.problem import Problem
@@ -37,7 +37,8 @@ def run(problem: Problem, settings: Settings, search: Search, key: Array, callba
     exact = functools.partial(total_evidence, problem, result.params)
     known = lax.stop_gradient(result.log_likelihood)
     value = shortcut(~jnp.isnan(known), lambda: known, lambda: without_derivatives(exact))
-    return dataclasses.replace(result, log_likelihood=differentiated_as(value, exact()))
+    fast_path = without_derivatives(lambda: ends_on_fast_path(problem, result.params))
+    return dataclasses.replace(result, log_likelihood=differentiated_as(value, exact()), fast_path=fast_path)
 
 
 def _through_steps(problem: Problem, settings: Settings, search: Search, observe: Observer | None) -> Result:

@@ -6,14 +6,18 @@ import functools
 import time
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from tqdm import tqdm
 
+from jaxem import trees
+from jaxem.engine import paths
 from jaxem.engine import search as searching
 from jaxem.engine.checks import refuse_start
 from jaxem.engine.compiling import compiled
-from jaxem.engine.driver import RUNNING
+from jaxem.engine.driver import RUNNING, Run
+from jaxem.engine.expectation import ends_on_fast_path
 from jaxem.engine.inference import row_evidence, total_evidence
 from jaxem.engine.problem import Problem
 from jaxem.engine.result import Callback, Progress, Result, Status
@@ -27,7 +31,20 @@ _QUIET_SECONDS = 2.0
 
 def _conclude(problem: Problem, search: Search) -> tuple[Outcome, Result]:
     best = searching.winner(problem, search)
-    return best, searching.describe(problem, best, search.starts)
+    result = searching.describe(problem, best, search.starts)
+    return best, dataclasses.replace(result, fast_path=ends_on_fast_path(problem, result.params))
+
+
+def _proceed(problem: Problem, settings: Settings, search: Search, budget: int) -> tuple[Search, Array | bool]:
+    """Also say whether the fast path failed. The search may not show it, since a failed run gives way to the next."""
+    if not paths.can_fail(problem):
+        return searching.proceed(problem, settings, search, budget), False
+    failed = jax.new_ref(jnp.array(False))
+
+    def observe(problem: Problem, run: Run) -> None:
+        failed[...] |= (run.status == Status.NOT_FINITE) | trees.has_nan(run.point.successor)
+
+    return searching.proceed(problem, settings, search, budget, observe), failed[...]
 
 
 @jax.jit
@@ -46,7 +63,7 @@ def run(
     """Run a search to its end."""
     with _Bar(settings, search.num_runs, progress) as bar:
         for attempt in range(searching.MAX_ESCAPES + 1):
-            search, stopped = _finish(problem, settings, search, callback, bar)
+            problem, search, stopped = _finish(problem, settings, search, callback, bar)
             best, result = compiled(_conclude, outermost=True)(problem, search)
             if (
                 stopped
@@ -72,8 +89,8 @@ def run(
 
 def _finish(
     problem: Problem, settings: Settings, search: Search, callback: Callback | None, bar: "_Bar"
-) -> tuple[Search, bool]:
-    """Proceed until the search ends or the callback stops it; say whether it did."""
+) -> tuple[Problem, Search, bool]:
+    """Proceed until the search ends or the callback stops it; say whether it did. The problem may gain a fallback."""
     size = sum(leaf.size for leaf in jax.tree.leaves(search.run.candidate))
     # The first stretch is a guess from the work of a step. It lets a small fit finish in one.
     budget = int(np.clip(2e7 / (problem.rows.size * size), 1, 256))
@@ -81,17 +98,20 @@ def _finish(
     while True:
         budget = 1 if callback is not None else budget
         began = time.perf_counter()
-        search = compiled(searching.proceed, outermost=True, hot=problem.is_large)(problem, settings, search, budget)
-        run = search.run
+        ahead, failed = compiled(_proceed, outermost=True, hot=problem.is_large)(problem, settings, search, budget)
+        if failed:
+            problem, budget = paths.guarded(problem), 1
+            continue
+        search, run = ahead, ahead.run
         status, steps, index, objective = jax.device_get((run.status, run.steps, search.number, run.point.objective))
         seconds = time.perf_counter() - began
         bar.show(int(index), int(steps), float(objective))
         if callback is not None and steps > 0 and reported != (reported := (int(index), int(steps))):
             answer = callback(Progress(int(steps), float(objective), _outward(problem, run.point.params)))
             if status == RUNNING and np.ndim(answer) == 0 and np.asarray(answer).dtype == bool and answer:
-                return search, True
+                return problem, search, True
         if status != RUNNING:
-            return search, False
+            return problem, search, False
         budget = int(np.clip(budget * _STRETCH_SECONDS / seconds, 1, 64 * budget))
 
 

@@ -1,13 +1,14 @@
 """The E-step over all the data."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxem import trees
+from jaxem.engine.paths import fast, on_best_path
 from jaxem.engine.problem import Problem
 from jaxem.engine.scoring import (
     Builder,
@@ -42,6 +43,8 @@ class Expectation(NamedTuple):
         log_likelihood: the same without them; NaN where that would take another pass.
         noise: how much of the objective may be rounding.
         belief, marginals: the latent's, unless the problem is local.
+        natural, sums: on the fast path, W and the expected sums of the features, (K, F). NaN after a fallback.
+        baseline: what an M-step on the general path keeps of each row, with its posterior in `marginals`.
     """
 
     objective: Array
@@ -50,6 +53,9 @@ class Expectation(NamedTuple):
     stats: Statistics
     belief: PyTree = None
     marginals: Array | None = None
+    natural: Any = None
+    sums: Any = None
+    baseline: PyTree = None
 
 
 class _Totals(NamedTuple):
@@ -65,6 +71,20 @@ def expect(problem: Problem, params: Params, *, settled: bool = False, previous:
     That cannot happen where the parameters have `settled`, and knowing so makes a far smaller program. A
     stochastic latent goes on from its `previous` belief.
     """
+
+    def without_sums(expectation: Expectation, attempt: Expectation) -> Expectation:
+        unknown = jax.tree.map(lambda sums: jnp.full_like(sums, jnp.nan), attempt.sums)
+        return expectation._replace(natural=unknown, sums=unknown)
+
+    return on_best_path(
+        problem,
+        lambda problem: _expect(problem, params, settled, previous),
+        lambda expectation: jnp.isfinite(expectation.objective),
+        without_sums,
+    )
+
+
+def _expect(problem: Problem, params: Params, settled: bool, previous: PyTree) -> Expectation:
     offsets = offsets_of(problem, params)
     inferred = infer_all(problem, params, previous)
     if problem.is_enumerated:
@@ -76,22 +96,39 @@ def expect(problem: Problem, params: Params, *, settled: bool = False, previous:
     totals = totals._replace(
         evidence=totals.evidence + inferred.evidence, cancelled=totals.cancelled + inferred.cancelled
     )
-    evidence, counts = totals.evidence + problem.constant, totals.stats.counts
+    constant, natural, sums = problem.constant, None, None
+    if problem.expanded is not None:
+        declared, sums, natural = totals.stats.values
+        constant += jnp.where(problem.expanded.is_accurate(natural, sums), problem.expanded.constant, jnp.nan)
+        cancelled = totals.cancelled + problem.expanded.cancelled(natural, sums)
+        totals = totals._replace(stats=totals.stats._replace(values=declared), cancelled=cancelled)
+    evidence, counts = totals.evidence + constant, totals.stats.counts
     # The penalty comes off to first order, which is exact to rounding if it is nearly the same for all values.
     spread = jnp.where(counts > 0, offsets - counts @ offsets / problem.survey.total, 0)
     exact = (spread**2 < problem.eps * (1 + abs(evidence) / problem.survey.total)).all()
     log_likelihood = jnp.where(exact, evidence - counts @ offsets, jnp.nan)
     log_prior = problem.log_prior(params)
-    magnitude = jnp.abs(totals.evidence) + jnp.abs(problem.constant) + jnp.abs(log_prior) + totals.cancelled
+    magnitude = jnp.abs(totals.evidence) + jnp.abs(constant) + jnp.abs(log_prior) + totals.cancelled
     # The last term carries an invalid weight into the objective.
     objective = evidence + log_prior + 0 * problem.survey.total
     noise = 2 * problem.eps * magnitude
-    if problem.form.remainder is not None:
+    if problem.scorer.remainder is not None:
         # The barrier keeps this evaluation's LAPACK calls apart from those of the pass.
         noise, probed = lax.optimization_barrier(lax.stop_gradient((noise, params)))
         noise += counts @ _remainder_noise(problem, probed)
     noise = lax.stop_gradient(noise)
-    return Expectation(objective, log_likelihood, noise, totals.stats, inferred.belief, inferred.marginals)
+    return Expectation(
+        objective, log_likelihood, noise, totals.stats, inferred.belief, inferred.marginals, natural, sums
+    )
+
+
+def ends_on_fast_path(problem: Problem, params: Params) -> Array:
+    """Tell whether the E-step at the user's parameters runs on the fast path."""
+    if problem.expanded is None or not problem.guarded:
+        return jnp.asarray(problem.fast_path)
+    objective = expect(fast(problem), problem.inward(params), settled=True).objective
+    # Under vmap, one fit takes all the others to the general path with it.
+    return shortcut(jnp.isfinite(objective), lambda: jnp.array(True), lambda: jnp.array(False))
 
 
 def infer_all(problem: Problem, params: Params, previous: PyTree = None, *, fitting: bool = True) -> Inferred:
@@ -104,7 +141,7 @@ def infer_all(problem: Problem, params: Params, previous: PyTree = None, *, fitt
 
 def map_posterior(problem: Problem, params: Params, function: Callable[[Block, Posterior], T]) -> T:
     """Return `function` of every block and its posterior, with rows on axis 0. No penalty applies."""
-    form = problem.form
+    form = problem.scorer
 
     def run(build: Builder, gaps: int) -> T:
         kernel = build(params)
@@ -147,7 +184,7 @@ def _guarded_pass(problem: Problem, params: Params, setting: Setting, settled: b
 
     @jax.jit
     def exact(previous: Statistics | None) -> _Totals:
-        return run(problem.form.kernel(params, setting._replace(previous=previous)))
+        return run(problem.scorer.kernel(params, setting._replace(previous=previous)))
 
     fast = fast_kernel_of(problem, params, setting)
     if settled and fast is not None:

@@ -10,7 +10,7 @@ import optax
 from jax import Array
 
 from jaxem import trees
-from jaxem.engine import derivatives, eager, search, stopping
+from jaxem.engine import derivatives, eager, paths, search, stopping
 from jaxem.engine.arguments import as_key, require_count, typed_key
 from jaxem.engine.ascent import OptimizerState
 from jaxem.engine.checks import Probe, check_probe, probe_hooks
@@ -88,14 +88,16 @@ def fit(
     # History comes in whole pages, so that another max_steps does not compile an eager fit anew.
     capacity = (max_steps // 1024 + 1) * 1024
     # Under an outer jit, even the survey of constant data is traced.
-    begin = compiled(_begin, 5, 6, 7, outermost=not trees.is_traced((problem, given, seed)))
+    traced = trees.is_traced((problem, given, seed))
+    problem = dataclasses.replace(problem, guarded=traced)
+    begin = compiled(_begin, 5, 6, 7, outermost=not traced)
     derived, state, probe = begin(problem, settings, given, optimizer_state, seed, complete, restarts, capacity)
     problem = derived.with_data_of(problem)
     check_probe(model, probe)
     if trees.is_traced((problem, state, probe, settings, seed)):
         history = state.history[: max_steps + 1]
         state = state._replace(history=history, best=state.best._replace(history=history))
-        result = derivatives.run(problem, settings, state, seed, callback)
+        result = derivatives.run(paths.guarded(problem), settings, state, seed, callback)
     else:
         result = eager.run(problem, settings, state, seed, callback, progress)
         expected = Status.MAX_STEPS if settings.textbook or max_steps == 0 else Status.CONVERGED
@@ -134,4 +136,4 @@ def _begin(
         probe, problem = probe_hooks(problem, first), adapted(problem, first)
     state = search.begin(problem, settings, starts, resumed(problem, first, optimizer_state), capacity)
     # A compiled function would copy the data in order to return it.
-    return problem.with_data_of(None), state, probe
+    return paths.with_expansion(problem, first, fitting=True).with_data_of(None), state, probe

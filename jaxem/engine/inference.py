@@ -12,11 +12,11 @@ from jax import Array, lax
 
 from jaxem import trees
 from jaxem.arrays import as_array
-from jaxem.engine import arguments, checks, intake
+from jaxem.engine import arguments, checks, intake, paths
 from jaxem.engine.coordinates import make_space
-from jaxem.engine.expectation import infer_all, map_posterior
+from jaxem.engine.expectation import expect, infer_all, map_posterior
 from jaxem.engine.intake import Intake
-from jaxem.engine.problem import Problem
+from jaxem.engine.problem import Problem, summarized
 from jaxem.engine.scoring import with_subject
 from jaxem.form import Params
 from jaxem.latents.discrete import Posterior, first_maximum
@@ -120,11 +120,48 @@ def sample(
     return _sample(model, params, arguments.as_key(key), n, given)
 
 
+def obstacle(model: Model, params: Params, data: Any, **annotations: Any) -> str | None:
+    """Return a sentence that says what keeps a step from these parameters off the fast path, or None if nothing does.
+
+    `annotations` are the `weights`, `labels`, `lengths` and `groups` of `fit`.
+    """
+    problem, params, *_ = intake.take_in(model, params, data, **annotations)
+    if problem.fast_path:
+        return None
+    checks.check_probe(problem.model, jax.jit(checks.probe_hooks)(problem, params))
+    found = paths.expansion_of(problem, params)
+    return found if isinstance(found, str) else _DOUBTS[int(_doubt(problem, params))]
+
+
+_DOUBTS = (
+    None,
+    "Some rows are outside the support, hold NaN that is not masked, or index past the end of a table.",
+    "At these parameters the fast form is not finite, as at a probability or a rate of exactly zero.",
+    "At these parameters the fast form would lose too many digits: some component is tight and far from the others.",
+)
+
+
+@jax.jit
+@full_precision
+def _doubt(problem: Problem, params: Params) -> Array:
+    """Return the index of the first of `_DOUBTS` that applies."""
+    problem = paths.with_expansion(summarized(problem), params, fitting=True)
+    assert problem.expanded is not None
+    expectation = expect(problem, problem.inward(params))
+    of_data = problem.expanded.constant + problem.expanded.features(problem.survey.sample).sum()
+    checked = of_data, (expectation.natural, expectation.sums), expectation.objective
+    return jnp.select([~trees.all_finite(each) for each in checked], [1, 2, 3], 0)
+
+
 def ask(question: Question, taken: Intake, *arguments: Any) -> PyTree:
     """Return the answer for each row or group. If some are impossible, look for the mistake."""
     problem, params = taken.problem, taken.params
-    values, sound, probe = _answer(question, problem, params, arguments)
+    guarded = trees.is_traced((problem, params, arguments))
+    values, sound, probe, failed = _answer(question, dataclasses.replace(problem, guarded=guarded), params, arguments)
     checks.check_probe(problem.model, probe)
+    # Only now does it show if the model closes over a traced value.
+    if failed is not None and (trees.is_traced((failed, probe)) or failed):
+        values, sound, *_ = _answer(question, paths.switched_off(problem), params, arguments)
     if not trees.is_traced((sound, problem.rows, params)) and not sound:
         checks.explain(problem)
         _check_constraints(problem.model, params)
@@ -145,7 +182,7 @@ def _check_constraints(model: Model, params: Params) -> None:
 def row_evidence(problem: Problem, params: Params) -> Array:
     """Return each row's or group's weighted log-likelihood at the user's parameters."""
     problem = dataclasses.replace(problem, rows=dataclasses.replace(problem.rows, origin=None))
-    return _answer(EVIDENCE, problem, params)[0]
+    return _answer(EVIDENCE, paths.switched_off(paths.general(problem)), params)[0]
 
 
 @jax.jit
@@ -161,19 +198,29 @@ _totals = jax.jit(Units.total)
 @full_precision
 def _answer(
     question: Question, problem: Problem, params: Params, arguments: tuple[Any, ...] = ()
-) -> tuple[PyTree, Array, checks.Probe]:
-    """Also say whether everything that has weight is possible."""
-    probe, rows = checks.probe_hooks(problem, params), problem.rows
+) -> tuple[PyTree, Array, checks.Probe, Array | None]:
+    """Also say whether all that has weight is possible, and whether a fast path that has no fallback failed."""
+    probe, problem = checks.probe_hooks(problem, params), paths.with_expansion(problem, params, fitting=False)
+    values, sound = paths.on_best_path(
+        problem, lambda problem: _answer_on_path(question, problem, params, arguments), lambda answer: answer[1]
+    )
+    return values, sound, probe, ~sound if paths.can_fail(problem) else None
+
+
+def _answer_on_path(
+    question: Question, problem: Problem, params: Params, arguments: tuple[Any, ...]
+) -> tuple[PyTree, Array]:
+    rows = problem.rows
     if not problem.is_local and (question.method is not None or not problem.is_enumerated):
         method = getattr(problem.model.latent, question.method or "impute")
         evidence, values = with_subject(problem, params, lambda s: method(s, params, *arguments), fitting=False)
         weights = rows.row_weights if rows.units is None or rows.lanes is not None else rows.units.weights
         sound = jnp.isfinite(evidence) | (weights == 0)
         if question == EVIDENCE:
-            return weighted(evidence, weights), sound.all(), probe
+            return weighted(evidence, weights), sound.all()
         if rows.units is not None and rows.lanes is not None:
             sound = jnp.ones(len(rows.units.weights), bool).at[rows.units.owners].min(sound)[rows.units.owners]
-        return only_where(sound, values), sound.all(), probe
+        return only_where(sound, values), sound.all()
 
     def visit(block: Block, posterior: Posterior) -> tuple[PyTree, Array]:
         assert question.of_rows is not None
@@ -183,7 +230,7 @@ def _answer(
     if rows.posterior is None:
         problem = problem.with_posterior(infer_all(problem, params, fitting=False).marginals)
     values, sound = map_posterior(problem, params, visit)
-    return values, sound.all(), probe
+    return values, sound.all()
 
 
 def _weighted_evidence(problem: Problem, params: Params, block: Block, posterior: Posterior) -> Array:

@@ -50,8 +50,8 @@ def take_in(
     `annotations` are those of `as_rows`.
     """
     require_model(model)
-    if annotations.get("groups") is not None:
-        model = model.by_group or model
+    if annotations.get("groups") is not None and model.by_group is not None:
+        model = dataclasses.replace(model.by_group, automatic=model.automatic)
     (rows, packing), given = as_rows(model, data, **annotations), as_params(params, argument)
     num_values, own_start = model.latent.num_values, not jax.tree.leaves(given)
     if own_start and (model.init is None or argument != "init"):

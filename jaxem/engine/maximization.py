@@ -15,8 +15,10 @@ from jaxem.engine.ascent import Hill, OptimizerState
 from jaxem.engine.coordinates import Chart
 from jaxem.engine.expectation import Expectation, expect
 from jaxem.engine.general import GeneralForm
+from jaxem.engine.information import expanded_information
+from jaxem.engine.paths import on_best_path
 from jaxem.engine.problem import Problem
-from jaxem.engine.surrogate import q_gain, q_gain_and_gradient, q_gradient, squared_scores
+from jaxem.engine.surrogate import q_gain, q_gain_and_gradient, q_gradient, squared_scores, with_baseline
 from jaxem.form import Params
 from jaxem.tracing import differentiated_as, without_derivatives
 
@@ -57,10 +59,29 @@ def maximize(
     differentiable: bool,
 ) -> Update:
     """Raise Q. A `rough` default ascent stops a hundredth short of the maximum, which extrapolation forgives."""
-    base, replaced, ascended = closed_form(problem, params, expectation)
-    if not any(ascended):
+    closed = closed_form(problem, params, expectation)
+    if not any(closed.ascended):
+        base = closed.params
         hastened = problem.form.hasten(base, expectation.stats, problem.space.touched_names) if rough else base
         return Update(hastened, optimizer_state)
+    return on_best_path(
+        problem,
+        lambda problem: _ascend(problem, params, expectation, closed, optimizer_state, rough, differentiable),
+        lambda update: ~trees.has_nan(update.params),
+    )
+
+
+def _ascend(
+    problem: Problem,
+    params: Params,
+    expectation: Expectation,
+    closed: ClosedForm,
+    optimizer_state: OptimizerState | None,
+    rough: bool,
+    differentiable: bool,
+) -> Update:
+    (base, replaced, ascended), expanded = closed, problem.expanded
+    expectation = with_baseline(problem, params, expectation)
     noise = expectation.noise / problem.survey.total
     if any(a and b for a, b in zip(replaced, ascended, strict=True)):
         base = trees.select(q_gain(problem, params, expectation, base) >= -noise, base, params)
@@ -70,8 +91,9 @@ def maximize(
         gain, gradient = q_gain_and_gradient(problem, params, expectation, chart.params(position))
         return gain, chart.pull_back(position, gradient)
 
+    estimate = squared_scores if expanded is None else expanded_information
     information = without_derivatives(
-        lambda: squared_scores(problem, params, base, functools.partial(chart.pull_back, chart.origin), expectation),
+        lambda: estimate(problem, params, base, functools.partial(chart.pull_back, chart.origin), expectation),
         differentiable,
     )
     hill = Hill(
@@ -100,6 +122,9 @@ def maximize(
     huge = jnp.abs(chart.origin) > 0.01 * jnp.finfo(position.dtype).max ** 0.5
     runaway = huge & (jnp.abs(climb.first_gradient * chart.origin) > 1e-3)
     defined = (jnp.isfinite(climb.first_gradient) & ~runaway).all()
+    if expanded is not None:
+        # The sums may be too coarse for what they lead to: a tight cluster, far from the centre, found in one step.
+        defined &= expanded.is_accurate(expanded.natural(reached), expectation.sums)
     reached = trees.select(defined, reached, chart.params(jnp.full_like(position, jnp.nan)))
     slope = hill.slope(chart.origin, climb.first_gradient)
     correction = jnp.where(climb.stuck, 0, slope.ascent) - (position - chart.origin)

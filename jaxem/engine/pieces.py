@@ -1,5 +1,6 @@
 """The parts of a step, for those who write their own loop. `m_step(..., e_step(...))` is `step`."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +10,7 @@ import optax
 from jax import Array
 
 from jaxem import trees
-from jaxem.engine import arguments, checks, inference, intake
+from jaxem.engine import arguments, checks, inference, intake, paths
 from jaxem.engine.compiling import compiled
 from jaxem.engine.expectation import expect, infer_all
 from jaxem.engine.intake import Intake
@@ -129,7 +130,10 @@ def _take_step(problem: Problem, params: Params, anchor: Params | None) -> Param
     probe = _probe(problem, params)
     checks.check_probe(problem.model, probe)
     traced = trees.is_traced((problem, params, anchor, probe))
-    updated, objective = compiled(_step, 3, outermost=not traced, hot=problem.is_large)(problem, params, anchor, traced)
+    step = compiled(_step, 3, outermost=not traced, hot=problem.is_large)
+    updated, objective, failed = step(dataclasses.replace(problem, guarded=traced), params, anchor, traced)
+    if failed is not None and failed:
+        updated, objective, _ = step(paths.switched_off(problem), params, anchor, traced)
     if not traced and problem.rows.posterior is None and not np.isfinite(objective):
         checks.refuse_start(problem, params, inference.row_evidence(problem, params))
     return updated
@@ -138,13 +142,19 @@ def _take_step(problem: Problem, params: Params, anchor: Params | None) -> Param
 _probe = jax.jit(checks.probe_hooks)
 
 
-def _step(problem: Problem, params: Params, anchor: Params | None, differentiable: bool) -> tuple[Params, Array]:
-    problem = adapted(summarized(problem), params)
+def _step(
+    problem: Problem, params: Params, anchor: Params | None, differentiable: bool
+) -> tuple[Params, Array, Array | None]:
+    """Also return the objective and, if the fast path ran with no fallback, whether it failed."""
+    problem = paths.with_expansion(adapted(summarized(problem), params), params, fitting=True)
     inner = problem.inward(params)
     expectation = expect(problem, inner if anchor is None else problem.inward(anchor))
+    if anchor is not None and problem.expanded is not None:
+        expectation = expectation._replace(natural=problem.expanded.natural(inner))
     state = intake.resumed(problem, inner, None)
     update = maximize(problem, inner, expectation, state, rough=False, differentiable=differentiable)
-    return problem.restore(update.params, params), expectation.objective
+    failed = trees.has_nan(update.params) | ~jnp.isfinite(expectation.objective)
+    return problem.restore(update.params, params), expectation.objective, failed if paths.can_fail(problem) else None
 
 
 def _log_prior(taken: Intake) -> Array | float:

@@ -1,14 +1,16 @@
 """A model with its data: everything that stays the same from one step to the next."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
 
+from jaxem.automatic.expanded import Expanded, ExpandedForm
 from jaxem.engine.coordinates import Space
 from jaxem.engine.general import GeneralForm
 from jaxem.form import Form, Params, Summary
@@ -32,6 +34,9 @@ class Problem:
         key: the source of a stochastic latent's draws.
         constant: the weighted sum of the form's base.
         floored: (K,) the values of z that the form's penalty applies to; None for all.
+        expanded: the expansion of the form's remainder, if the problem is to take the fast path.
+        guarded: whether to fall back on the general path where the fast one fails, and not to answer NaN.
+        vetted: whether the fast path checks every score, as it must where no statistics follow.
         optimizer: the user's, for the gradient M-step, with the number of its updates in one M-step.
     """
 
@@ -44,6 +49,9 @@ class Problem:
     key: Array | None = None
     constant: Array | float = 0.0
     floored: Array | None = None
+    expanded: Expanded | None = None
+    guarded: bool = field(default=False, metadata={"static": True})
+    vetted: bool = field(default=False, metadata={"static": True})
     optimizer: optax.GradientTransformation | None = field(default=None, metadata={"static": True})
     optimizer_steps: int = field(default=10, metadata={"static": True})
 
@@ -53,9 +61,16 @@ class Problem:
         return self.model.form or GeneralForm(self.model)
 
     @property
+    def scorer(self) -> Form:
+        """The form whose base, kernels and remainder score the rows. While guarded, only the general path is safe."""
+        if self.expanded is None or self.guarded:
+            return self.form
+        return ExpandedForm(self.form, self.expanded, self.vetted)
+
+    @property
     def fast_path(self) -> Array | bool:
         """Whether the E-step runs on sufficient statistics alone."""
-        return self.form.remainder is None and (self.is_enumerated or self.model.form is not None)
+        return self.scorer.remainder is None and (self.is_enumerated or self.model.form is not None)
 
     @property
     def is_enumerated(self) -> bool:
@@ -156,14 +171,15 @@ def summarized(problem: Problem) -> Problem:
             sample=jax.tree.map(lambda x, origin: x - origin[None], survey.sample, origin),
         )
 
-    def base(block: Block) -> Array:
-        values = form.base(block.rows.data)
-        assert values is not None
-        return weighted(values, block.weights).sum()
-
     constant = jnp.zeros((), rows.dtype)
     if jax.eval_shape(form.base, survey.sample) is not None:
-        constant = sum_blocks(base, rows, block_size(rows.size, 4 * rows.num_columns))
+        constant = summed_base(form.base, rows)
     summary = form.summarize(survey, problem.model.latent.num_values)
     digest = problem.model.latent.digest(rows, survey)
     return dataclasses.replace(problem, rows=rows, survey=survey, summary=summary, digest=digest, constant=constant)
+
+
+def summed_base(base: Callable[[PyTree], Any], rows: Rows) -> Array:
+    """Return the weighted sum of a function of the rows alone."""
+    size = block_size(rows.size, 4 * rows.num_columns)
+    return sum_blocks(lambda block: weighted(base(block.rows.data), block.weights).sum(), rows, size)

@@ -34,7 +34,7 @@ def with_best_kernel(
 
     def choose(gaps: int) -> T:
         def exact(params: Params) -> Kernel:
-            return problem.form.kernel(params, Setting(offsets(params), gaps))
+            return problem.scorer.kernel(params, Setting(offsets(params), gaps))
 
         def fast(params: Params) -> Any:
             return fast_kernel_of(problem, params, Setting(offsets(params), gaps))
@@ -49,7 +49,7 @@ def with_best_kernel(
 
 def fast_kernel_of(problem: Problem, params: Params, setting: Setting) -> Kernel | None:
     """Return the form's fast kernel, if it has one and it is worth compiling."""
-    kernel = problem.form.fast_kernel(params, setting) if problem.is_large else None
+    kernel = problem.scorer.fast_kernel(params, setting) if problem.is_large else None
     # Only a row that makes its own choice can be rescored.
     chooses = problem.is_local and problem.rows.posterior is None
     return None if kernel is not None and kernel.rescore and not chooses else kernel
@@ -71,7 +71,7 @@ def offsets_of(problem: Problem, params: Params) -> Array:
 
 def block_size_for(problem: Problem, kernel: Kernel) -> int:
     """Return how many rows to score at once."""
-    return block_size(problem.rows.size, _width(problem, kernel), least=0 if problem.form.remainder is None else 2048)
+    return block_size(problem.rows.size, _width(problem, kernel), least=0 if problem.scorer.remainder is None else 2048)
 
 
 def run_kernel(
@@ -92,7 +92,7 @@ def infer(problem: Problem, scores: Array, block: Block) -> Posterior:
 
 def remainder_scores(problem: Problem, params: Params, block: Block) -> Array:
     """Return the part of the scores that takes the general path, (K, B), or a zero."""
-    remainder = problem.form.remainder
+    remainder = problem.scorer.remainder
     if remainder is None:
         return jnp.zeros((1, 1), problem.rows.dtype)
     return problem.enumerated.tabulate(remainder, params, block.rows.data).astype(problem.rows.dtype)
@@ -102,7 +102,7 @@ def scores_of(problem: Problem, params: Params, block: Block) -> Array:
     """Return the scores, (K, B), of a few rows, without the base."""
 
     def compute(gaps: int) -> Array:
-        kernel = problem.form.kernel(params, Setting(offsets_of(problem, params), gaps))
+        kernel = problem.scorer.kernel(params, Setting(offsets_of(problem, params), gaps))
 
         def visit(block: Block) -> Array:
             return _with_remainder(problem, params, kernel.block(block.rows.data)[0], block).T
@@ -123,7 +123,7 @@ def with_subject(problem: Problem, params: Params, function: Callable[[Subject],
 
         def visit(block: Block) -> Array:
             scores = _with_remainder(problem, params, kernel.block(block.rows.data)[0], block)
-            base = None if fitting else problem.form.base(block.rows.data)
+            base = None if fitting else problem.scorer.base(block.rows.data)
             scores = problem.enumerated.restrict(scores if base is None else scores + base[None], block.rows)
             return tiled(scores, rows.num_lanes)
 
@@ -134,10 +134,10 @@ def with_subject(problem: Problem, params: Params, function: Callable[[Subject],
 
 
 def _width(problem: Problem, kernel: Kernel) -> int:
-    if problem.form.remainder is None:
+    if problem.scorer.remainder is None:
         return kernel.width
     return kernel.width + problem.model.latent.num_values * problem.rows.num_columns
 
 
 def _with_remainder(problem: Problem, params: Params, scores: Array, block: Block) -> Array:
-    return scores if problem.form.remainder is None else scores + remainder_scores(problem, params, block)
+    return scores if problem.scorer.remainder is None else scores + remainder_scores(problem, params, block)

@@ -1,5 +1,6 @@
 """Q, the surrogate that an M-step raises: its gain, its gradient and its curvature."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from jax import Array, lax
 
 from jaxem import trees
 from jaxem.engine.expectation import Expectation, infer_all
+from jaxem.engine.paths import on_best_path
 from jaxem.engine.problem import Problem
 from jaxem.engine.scoring import (
     Builder,
@@ -23,10 +25,14 @@ from jaxem.engine.scoring import (
 from jaxem.form import Kernel, Params
 from jaxem.latents.discrete import IMPOSSIBLE
 from jaxem.latents.latent import MIN_BLOCKS, Inferred, Term
-from jaxem.reduction import Block, sum_blocks
-from jaxem.tracing import shortcut
+from jaxem.reduction import Block, map_blocks, sum_blocks
+from jaxem.rows import tiled, untiled
+from jaxem.tracing import shortcut, written_out
 
 T = TypeVar("T")
+
+# 64 MB in float32.
+_MOST_KEPT = 1 << 24
 
 
 def q_gain(problem: Problem, anchor: Params, expectation: Expectation, params: Params) -> Array:
@@ -36,7 +42,11 @@ def q_gain(problem: Problem, anchor: Params, expectation: Expectation, params: P
 
 def q_gradient(problem: Problem, anchor: Params, expectation: Expectation, params: Params | None = None) -> Params:
     """Return the gradient of `q_gain`. At the anchor, the default, it is also that of the objective."""
-    return q_gain_and_gradient(problem, anchor, expectation, params, with_gain=False)[1]
+    return on_best_path(
+        problem,
+        lambda problem: q_gain_and_gradient(problem, anchor, expectation, params, with_gain=False)[1],
+        trees.all_finite,
+    )
 
 
 def q_gain_and_gradient(
@@ -60,19 +70,19 @@ def q_gain_and_gradient(
         return problem.log_prior(params) + stats.counts @ offsets_of(problem, params) + problem.form.q(params, stats)
 
     def block_part(_: Builder, kernel: Kernel, block: Block) -> tuple[Array, Params]:
-        before = remainder_scores(problem, anchor, block)
-        posterior = infer(problem, kernel.block(block.rows.data)[0] + before, block)
+        if block.rows.extras is None or block.rows.posterior is None:
+            probabilities, before, regular = _at_anchor(problem, anchor, kernel, block)
+        else:
+            probabilities, (before, regular) = written_out(untiled(block.rows.posterior)), block.rows.extras
         # Batched LAPACK calls of the two evaluations would deadlock a CPU if they ran at once.
-        trial, weights = params, posterior.responsibilities
+        trial, weights, possible = params, probabilities * block.weights[None], probabilities > 0
         if not at_anchor:
             trial, weights = lax.optimization_barrier((trial, weights))
-        possible = (posterior.probabilities > 0) & jnp.isfinite(before)
         gain = gradient = None
         if with_gain:
-            after = remainder_scores(problem, trial, block)
-            gain = (weights * jnp.where(possible, after - before, 0)).sum()
+            gain = block.weights @ (_expected(probabilities, remainder_scores(problem, trial, block)) - before)
         if with_gradient:
-            gradient = _remainder_gradient(problem, trial, block, weights, possible, _all_moderate(before))
+            gradient = _remainder_gradient(problem, trial, block, weights, possible, regular.all())
         return wanted(gain, gradient)
 
     def term_part(term: Term, block: Block) -> tuple[Array, Params]:
@@ -80,15 +90,39 @@ def q_gain_and_gradient(
         if before is None:
             before = scores(anchor) if with_gain else jnp.zeros_like(weights)
         trial, before = (params, before) if at_anchor else lax.optimization_barrier((params, before))
-        return wanted(*_value_and_grad(lambda params: (weights * (scores(params) - before)).sum(), trial))
+        return wanted(*value_and_grad(lambda params: (weights * (scores(params) - before)).sum(), trial))
 
-    gain, gradient = _value_and_grad(summarized_part, params)
+    gain, gradient = value_and_grad(summarized_part, params)
     total = wanted(gain - summarized_part(anchor), gradient)
-    if problem.form.remainder is not None:
-        total = jax.tree.map(jnp.add, total, _sum_with_kernel(problem, anchor, block_part))
+    if problem.expanded is not None:
+        own = functools.partial(problem.expanded.q, sums=expectation.sums, anchor=expectation.natural)
+        total = jax.tree.map(jnp.add, total, wanted(*value_and_grad(own, params)))
+    if problem.scorer.remainder is not None:
+        known = dataclasses.replace(problem, rows=dataclasses.replace(problem.rows, extras=expectation.baseline))
+        total = jax.tree.map(jnp.add, total, _sum_with_kernel(known, anchor, block_part))
     for term in _terms(problem, expectation):
         total = jax.tree.map(jnp.add, total, sum_blocks(functools.partial(term_part, term), term.rows, term.size))
     return jax.tree.map(lambda leaf: leaf / problem.survey.total, total)
+
+
+def with_baseline(problem: Problem, anchor: Params, expectation: Expectation) -> Expectation:
+    """Keep the posterior and the remainder's expected scores, if they fit, so that no pass for Q repeats them."""
+    rows = problem.with_posterior(expectation.marginals).rows
+    fits = rows.posterior is not None or rows.size * problem.model.latent.num_values <= _MOST_KEPT
+    if problem.scorer.remainder is None or not problem.is_large or not fits:
+        return expectation
+
+    def run(build: Builder, gaps: int) -> tuple[Array, tuple[Array, Array]]:
+        kernel = build(anchor)
+
+        def visit(block: Block) -> tuple[Array, tuple[Array, Array]]:
+            probabilities, before, regular = _at_anchor(problem, anchor, kernel, block)
+            return tiled(probabilities, rows.num_lanes), (before, jnp.broadcast_to(regular, before.shape))
+
+        return map_blocks(visit, rows, block_size_for(problem, kernel))
+
+    marginals, baseline = with_best_kernel(problem, anchor, functools.partial(offsets_of, problem), run)
+    return expectation._replace(marginals=marginals, baseline=baseline)
 
 
 def squared_scores(
@@ -111,31 +145,50 @@ def squared_scores(
         scores = kernel.block(x)[0] + remainder_scores(problem, anchor, block)
         posterior = infer(problem, scores, block)
         possible = (posterior.responsibilities > 1e-20) & (scores > 0.1 * IMPOSSIBLE)
-        roots = jnp.where(possible, jnp.sqrt(jnp.maximum(posterior.responsibilities, 1e-20)), 0)
-        roots *= _random_signs(roots.shape, block)
+        roots = signed_roots(jnp.where(possible, posterior.responsibilities, 0), block)
         trial, possible = lax.optimization_barrier((params, possible))
 
         def kernel_probe(params: Params) -> Array:
             return jnp.where(possible, roots * build(params).block(x)[0], 0).sum()
 
-        gradient = _value_and_grad(kernel_probe, trial)[1]
-        if problem.form.remainder is not None:
+        gradient = value_and_grad(kernel_probe, trial)[1]
+        if problem.scorer.remainder is not None:
             rest = _remainder_gradient(problem, trial, block, roots, possible, _all_moderate(scores))
             gradient = jax.tree.map(jnp.add, gradient, rest)
         return pull_back(gradient) ** 2
 
+    total = squared_terms(problem, params, pull_back, inferred)
+    if problem.is_enumerated:
+        total += _sum_with_kernel(problem, anchor, squares, min_blocks=MIN_BLOCKS)
+    return total / problem.survey.total
+
+
+def squared_terms(
+    problem: Problem, params: Params, pull_back: Callable[[Params], Array], inferred: Expectation | Inferred
+) -> Any:
+    """Return the latent's share of `squared_scores`, not yet divided by the total weight."""
+
     def term_squares(term: Term, block: Block) -> Array:
         weights, scores, _ = term.read(block)
-        roots = jnp.sqrt(jnp.abs(weights)) * _random_signs(weights.shape, block)
-        return pull_back(_value_and_grad(lambda params: (roots * scores(params)).sum(), params)[1]) ** 2
+        roots = signed_roots(weights, block)
+        return pull_back(value_and_grad(lambda params: (roots * scores(params)).sum(), params)[1]) ** 2
 
-    parts = [
+    return sum(
         sum_blocks(functools.partial(term_squares, term), term.rows, min(term.size, -(-term.rows.size // MIN_BLOCKS)))
         for term in _terms(problem, inferred)
-    ]
-    if problem.is_enumerated:
-        parts.append(_sum_with_kernel(problem, anchor, squares, min_blocks=MIN_BLOCKS))
-    return sum(parts) / problem.survey.total
+    )
+
+
+def _at_anchor(problem: Problem, anchor: Params, kernel: Kernel, block: Block) -> tuple[Array, Array, Array]:
+    """Return the posterior of the possible pairs, each row's expected remainder, and whether the block is regular."""
+    scores = remainder_scores(problem, anchor, block)
+    posterior = infer(problem, kernel.block(block.rows.data)[0] + scores, block)
+    probabilities = jnp.where(jnp.isfinite(scores), posterior.probabilities, 0)
+    return probabilities, _expected(probabilities, scores), _all_moderate(scores)
+
+
+def _expected(probabilities: Array, scores: Array) -> Array:
+    return (probabilities * jnp.where(probabilities > 0, scores, 0)).sum(0)
 
 
 def _terms(problem: Problem, inferred: Expectation | Inferred) -> list[Term]:
@@ -160,11 +213,11 @@ def _remainder_gradient(
 
     In a `regular` block every score is finite, so the other pairs need no stand-ins.
     """
-    remainder, latent, x = problem.form.remainder, problem.enumerated, block.rows.data
+    remainder, latent, x = problem.scorer.remainder, problem.enumerated, block.rows.data
     assert remainder is not None
 
     def differentiate(weights: Array, tabulate: Callable[[Params], Array]) -> Params:
-        return _value_and_grad(lambda params: (weights * tabulate(params).astype(weights.dtype)).sum(), params)[1]
+        return value_and_grad(lambda params: (weights * tabulate(params).astype(weights.dtype)).sum(), params)[1]
 
     def quickly() -> Params:
         return differentiate(weights, lambda params: latent.tabulate_all(remainder, params, x, for_gradient=True))
@@ -182,7 +235,7 @@ def _all_moderate(scores: Array) -> Array:
     return jnp.abs(lax.stop_gradient(scores)).sum() < 1e15
 
 
-def _value_and_grad(function: Callable[[Params], Array], params: Params) -> tuple[Array, Params]:
+def value_and_grad(function: Callable[[Params], Array], params: Params) -> tuple[Array, Params]:
     """Like `jax.value_and_grad`, with zeros for integer leaves."""
     value, gradient = jax.value_and_grad(function, allow_int=True)(params)
     return value, jax.tree.map(
@@ -190,10 +243,10 @@ def _value_and_grad(function: Callable[[Params], Array], params: Params) -> tupl
     )
 
 
-def _random_signs(shape: tuple[int, ...], block: Block) -> Array:
-    """Return ±1, (..., B), from an integer hash: it compiles far faster than a random number generator."""
-    num_values = math.prod(shape[:-1])
+def signed_roots(weights: Array, block: Block) -> Array:
+    """Return ±√weights, (..., B). The signs are an integer hash, which compiles far faster than random numbers."""
+    num_values = math.prod(weights.shape[:-1])
     bits = block.positions.astype(jnp.uint32)[None] * num_values + jnp.arange(num_values, dtype=jnp.uint32)[:, None]
     for multiplier in (0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35):
         bits = (bits ^ (bits >> 15)) * jnp.uint32(multiplier)
-    return jnp.where(bits >> 31 > 0, 1, -1).astype(block.weights.dtype).reshape(shape)
+    return jnp.where(bits >> 31 > 0, 1, -1).astype(weights.dtype).reshape(weights.shape) * jnp.sqrt(jnp.abs(weights))

@@ -17,6 +17,7 @@ from jaxem.form import Params
 from jaxem.latents.discrete import IMPOSSIBLE, Discrete
 from jaxem.model import Model, call_hook
 from jaxem.rows import Survey
+from jaxem.tracing import immaterial
 from jaxem.trees import PyTree
 
 # A missing entry is replaced by the first of these that has a finite density, so that no derivative is NaN.
@@ -88,14 +89,20 @@ class Custom(Family):
             return jnp.sum(self.density(own, x))
         x = jnp.reshape(x, -1)
         options = jnp.broadcast_to(jnp.array(_STAND_INS, x.dtype)[:, None], (len(_STAND_INS), len(x)))
-        trials = jax.vmap(self.density, in_axes=(None, 0))(lax.stop_gradient(own), options)
+        over_options = jax.vmap(self.density, in_axes=(None, 0))
+        trials = over_options(lax.stop_gradient(own), options)
         if trials.shape[1:] not in ((), x.shape):
             raise ValueError(
                 f"log_density must return a scalar or one term for each of the {len(x)} columns, "
                 f"but it returned shape {trials.shape[1:]}."
             )
         missing = jnp.isnan(x) if trials.ndim == 2 else jnp.isnan(x).all()
-        stand_ins = options[jnp.argmax(jnp.isfinite(trials), axis=0), 0]
+        # The fast path cannot have them depend on the parameters.
+        template = {name: jnp.array(values, x.dtype).reshape(shape) for name, shape, values in self.template}
+        usable = immaterial(
+            jnp.isfinite(trials).astype(x.dtype), jnp.isfinite(over_options(template, options)).astype(x.dtype)
+        )
+        stand_ins = options[jnp.argmax(usable, axis=0), 0]
         return jnp.where(missing, 0, self.density(own, jnp.where(missing, stand_ins, x))).sum()
 
     def sample(self, params: Params, key: Array, z: Array, given: PyTree) -> PyTree:
@@ -119,7 +126,7 @@ class Custom(Family):
         held = tuple(name for name in params if name in given)
         if len(held) == len(params):
             return params
-        model = Model(self.log_density, Discrete(size), constraints=self.constraints, fixed=held)
+        model = Model(self.log_density, Discrete(size), constraints=self.constraints, fixed=held, automatic=False)
         # A little of every row keeps a small group from collapsing.
         posterior = 0.999 * jax.nn.one_hot(partition.groups, size, dtype=dtype) + 0.001 / size
 

@@ -57,7 +57,7 @@ def steepest_slope(case, function, params, names):
 
 def test_density_and_both_paths_match_scipy(case):
     model, params, data = case.model(), case.params(), case.data(MOST_ROWS, missing=0.15)
-    general = jaxem.Model(model.log_joint, model.latent, constraints=model.constraints)
+    general = jaxem.Model(model.log_joint, model.latent, constraints=model.constraints, automatic=False)
     expected = special.logsumexp(case.log_joints(params, data), axis=1)
     np.testing.assert_allclose(jaxem.log_likelihood(model, params, data), expected, rtol=2e-6, atol=2e-5)
     few = jaxem.log_likelihood(general, params, rows(data, slice(200)))
