@@ -31,6 +31,16 @@ def per_step(function: str, peers: Sequence[Contender], task: Task, repeats: int
     return Finding(seconds / standings.ours, duration(standings.ours), against, notes + standings.notes)
 
 
+def overhead(function: str, built_in: str, task: Task, repeats: int) -> Finding:
+    """The time for a user-written model's steps, over that for the built-in model's."""
+    _, samples = timed(task, [ours(function), ours(built_in)], repeats)
+    own, other = (median_seconds(taken) / task.steps for taken in samples)
+    scores = [score(task, taken[0].params) for taken in samples]
+    note = f"{task.steps} steps end at a score of {scores[0]:.5f}, and the built-in's at {scores[1]:.5f}."
+    shortfall = "" if agree(task, *scores) else "another likelihood"
+    return Finding(own / other, duration(own), f"the built-in, {duration(other)}", [note], shortfall)
+
+
 def whole_kmeans(task: Task, repeats: int) -> Finding:
     """scikit-learn's time for a default fit over jaxem's, with a new seed for each repeat."""
     _, samples = timed(task, [ours("default"), Contender("scikit-learn", "scikit.default_kmeans")], repeats)

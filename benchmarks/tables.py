@@ -34,6 +34,9 @@ _gaussian = partial(measures.per_step, "textbook", _GAUSSIAN_PEERS)
 _kmeans = partial(measures.per_step, "textbook", _KMEANS_PEERS)
 _family = partial(measures.per_step, "textbook", [_POMEGRANATE])
 _general = partial(measures.per_step, "adam", [Contender("plain JAX", "plain.adam", compiles=True)])
+_automatic = partial(measures.per_step, "automatic_adam", [Contender("plain JAX", "plain.adam", compiles=True)])
+_overhead = partial(measures.overhead, "automatic", "textbook")
+_chain_overhead = partial(measures.overhead, "automatic_chain", "own_hmm.textbook")
 _batched = partial(measures.per_step, "batched", [Contender("scikit-learn", "scikit.gaussian_loop")])
 
 _GAUSSIANS = [
@@ -53,6 +56,8 @@ _CHAINS = [
     (chains.ChainTask("hmm", 1000, 16, 64, batch=64), Goal(8, 20)),
 ]
 _CHAIN_PEERS = [Contender("hmmlearn", "hmmlearn.textbook"), Contender("dynamax", "dynamax_hmm.textbook", compiles=True)]
+_AUTOMATIC = [Task(family, 200_000, 16, 16) for family in ("diag", "full", "poisson")]
+_NEAR_BUILT_IN = Goal(2, 1.2, lower=True)
 _LARGE = Task("full", 10_000_000, 16, 64, steps=2)
 _SMALL = Task("full", 500, 2, 3)
 _LAYER = Task("full", 100_000, 8, 8, separation=7)
@@ -84,6 +89,13 @@ TABLES = {
     f"User-written mixtures on the general path: time per step of {UPDATES} Adam updates": [
         Row(f"general-{family}", _general, Task(family, 100_000, 8, 8, steps=10), Goal(2))
         for family in ("norm", "cauchy")
+    ],
+    "User-written models on the fast path: time per step over the built-in's": [
+        *(Row(f"automatic-{task.family}", _overhead, task, _NEAR_BUILT_IN) for task in _AUTOMATIC),
+        Row("automatic-hmm", _chain_overhead, chains.ChainTask("hmm", 200, 16, 16, batch=1000), _NEAR_BUILT_IN),
+    ],
+    f"User-written mixtures on the fast path: time per step of {UPDATES} Adam updates": [
+        Row(f"adam-{task.family}", _automatic, replace(task, steps=5), Goal(40)) for task in _AUTOMATIC
     ],
     "Default fits, the start included: time per fit": [
         *(

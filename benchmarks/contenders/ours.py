@@ -10,7 +10,7 @@ from jax import Array
 import jaxem
 from benchmarks.contenders import plain
 from benchmarks.tasks import LEARNING_RATE, NUM_CATEGORIES, UPDATES, Params, Run, Task
-from jaxem import constraints, families, models
+from jaxem import families, models
 
 
 def textbook(task: Task) -> Run:
@@ -24,9 +24,30 @@ def from_numpy(task: Task) -> Run:
 
 
 def adam(task: Task) -> Run:
-    """A fixed number of steps whose M-step is Adam's."""
-    options = {"optimizer": optax.adam(LEARNING_RATE), "optimizer_steps": UPDATES}
-    return _eager(task, *plain.on_device(task), tol=0, max_steps=task.steps, **options)
+    """A fixed number of steps whose M-step is Adam's, on the general path."""
+    return _user_steps(task, user_model(task, automatic=False), adam=True)
+
+
+def automatic_adam(task: Task) -> Run:
+    """The same on the fast path."""
+    return _user_steps(task, user_model(task), adam=True)
+
+
+def automatic(task: Task) -> Run:
+    """A fixed number of steps of a user-written mixture, with the default M-step."""
+    return _user_steps(task, user_model(task), adam=False)
+
+
+def automatic_chain(task: Task) -> Run:
+    """A fixed number of steps of a hidden Markov model with a user-written emission."""
+    rules = {"covariances": jaxem.constraints.positive}
+    model = jaxem.Model(plain.LOG_DENSITIES["diag"], jaxem.MarkovChain(task.k), constraints=rules)
+    return _user_steps(task, model, adam=False)
+
+
+def _user_steps(task: Task, model: jaxem.Model, *, adam: bool) -> Run:
+    options = {"optimizer": optax.adam(LEARNING_RATE), "optimizer_steps": UPDATES} if adam else {}
+    return _eager(task, *plain.on_device(task), model=model, tol=0, max_steps=task.steps, **options)
 
 
 def from_start(task: Task) -> Run:
@@ -64,13 +85,15 @@ def gradient(task: Task) -> Run:
     return plain.differentiated(lambda data, start: jaxem.fit(model_of(task), data, start).params, task)
 
 
-def _eager(task: Task, data: Any, start: Params, **options: Any) -> Run:
-    model = model_of(task)
+def _eager(task: Task, data: Any, start: Params, model: jaxem.Model | None = None, **options: Any) -> Run:
+    model = model or model_of(task)
 
     def run() -> Params:
         result = jaxem.fit(model, data, start, progress=False, **options)
         if "max_steps" in options and result.num_steps.item() != task.steps:
             raise RuntimeError(f"jaxem stopped after {result.num_steps} steps")
+        if model.automatic and task.family != "cauchy" and not result.fast_path:
+            raise RuntimeError("jaxem left the fast path")
         return _outcome(result)
 
     return run
@@ -92,8 +115,9 @@ def model_of(task: Task) -> jaxem.Model:
             return models.mixture(families.Bernoulli(), task.k)
         case "categorical":
             return models.mixture(families.Categorical(NUM_CATEGORIES), task.k)
-    return jaxem.Model(
-        plain.location_scale(task.family),
-        jaxem.Discrete(task.k),
-        constraints={"weights": constraints.simplex, "scales": constraints.positive},
-    )
+    return user_model(task)
+
+
+def user_model(task: Task, automatic: bool = True) -> jaxem.Model:
+    log_joint, latent = plain.log_joint_of(task.family), jaxem.Discrete(task.k)
+    return jaxem.Model(log_joint, latent, constraints=plain.constraints_of(task), automatic=automatic)

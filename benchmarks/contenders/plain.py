@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.scipy import stats
 
 from benchmarks.tasks import LEARNING_RATE, UPDATES, Params, Run, Task
+from jaxem import constraints
 
 Fit = Callable[[Array, Params], Params]
 
@@ -39,28 +40,46 @@ def differentiated(fit: Fit, task: Task) -> Run:
     return jitted(with_gradient, task)
 
 
-def location_scale(family: str) -> Callable[[Params, Array, Array], Array]:
+LOG_DENSITIES = {
+    "norm": lambda params, x, z: stats.norm.logpdf(x, params["means"][z], params["scales"][z]).sum(),
+    "cauchy": lambda params, x, z: stats.cauchy.logpdf(x, params["means"][z], params["scales"][z]).sum(),
+    "diag": lambda params, x, z: stats.norm.logpdf(x, params["means"][z], jnp.sqrt(params["covariances"][z])).sum(),
+    "full": lambda params, x, z: stats.multivariate_normal.logpdf(x, params["means"][z], params["covariances"][z]),
+    "poisson": lambda params, x, z: stats.poisson.logpmf(x, params["rates"][z]).sum(),
+}
+
+
+def log_joint_of(family: str) -> Callable[[Params, Array, Array], Array]:
     """Return the `log_joint` that jaxem and the plain loop are both given."""
-    logpdf = getattr(stats, family).logpdf
+    return lambda params, x, z: jnp.log(params["weights"][z]) + LOG_DENSITIES[family](params, x, z)
 
-    def log_joint(params: Params, x: Array, z: Array) -> Array:
-        return jnp.log(params["weights"][z]) + logpdf(x, params["means"][z], params["scales"][z]).sum()
 
-    return log_joint
+def constraints_of(task: Task) -> dict[str, constraints.Constraint]:
+    """Return the constraints of a user-written mixture."""
+    rules = {
+        "weights": constraints.simplex,
+        "covariances": constraints.positive_definite if task.family == "full" else constraints.positive,
+        **dict.fromkeys(["scales", "rates"], constraints.positive),
+    }
+    return {name: rule for name, rule in rules.items() if name in task.start()}
 
 
 def adam(task: Task) -> Run:
     """EM whose M-step is a few Adam updates of the mean of Q, in free coordinates."""
     optimizer = optax.adam(LEARNING_RATE)
-    over_values = jax.vmap(location_scale(task.family), in_axes=(None, None, 0))
-    over_rows = jax.vmap(over_values, in_axes=(None, 0, None))
-
-    def constrained(free: Params) -> Params:
-        return {**free, "weights": jax.nn.softmax(free["weights"]), "scales": jnp.exp(free["scales"])}
+    log_joint, rules, values = log_joint_of(task.family), constraints_of(task), jnp.arange(task.k)
 
     def fit(data: Array, start: Params) -> Params:
+        # With jaxem's coordinates, both take the same steps.
+        def constrained(free: Params) -> Params:
+            return free | {name: rule.from_free(free[name], start[name], None) for name, rule in rules.items()}
+
         def scores(free: Params) -> Array:
-            return over_rows(constrained(free), data, jnp.arange(task.k))
+            params = constrained(free)
+            if task.family == "full":
+                # One matrix at a time, since batched LAPACK calls can deadlock on a CPU.
+                return lax.map(lambda z: jax.vmap(log_joint, (None, 0, None))(params, data, z), values).T
+            return jax.vmap(jax.vmap(log_joint, (None, None, 0)), (None, 0, None))(params, data, values)
 
         def step(_: int, state: tuple[Params, Any]) -> tuple[Params, Any]:
             posterior = jax.nn.softmax(scores(state[0]))
@@ -73,7 +92,7 @@ def adam(task: Task) -> Run:
 
             return lax.fori_loop(0, UPDATES, update, state)
 
-        free = {**start, "weights": jnp.log(start["weights"]), "scales": jnp.log(start["scales"])}
+        free = start | {name: rule.to_free(start[name], None) for name, rule in rules.items()}
         return constrained(lax.fori_loop(0, task.steps, step, (free, optimizer.init(free)))[0])
 
     return jitted(fit, task)
