@@ -12,8 +12,10 @@ from jax import Array
 from tqdm import tqdm
 
 from jaxem import trees
+from jaxem.archive import FilePath
 from jaxem.engine import paths
 from jaxem.engine import search as searching
+from jaxem.engine.checkpoints import Checkpoints
 from jaxem.engine.checks import refuse_start
 from jaxem.engine.compiling import compiled
 from jaxem.engine.driver import RUNNING, Run
@@ -21,7 +23,7 @@ from jaxem.engine.expectation import ends_on_fast_path
 from jaxem.engine.inference import row_evidence, total_evidence
 from jaxem.engine.problem import Problem
 from jaxem.engine.result import Callback, Progress, Result, Status
-from jaxem.engine.search import Outcome, Search
+from jaxem.engine.search import Search
 from jaxem.engine.steering import Settings
 from jaxem.form import Params
 
@@ -29,10 +31,13 @@ _STRETCH_SECONDS = 0.25
 _QUIET_SECONDS = 2.0
 
 
-def _conclude(problem: Problem, search: Search) -> tuple[Outcome, Result]:
-    best = searching.winner(problem, search)
-    result = searching.describe(problem, best, search.starts)
-    return best, dataclasses.replace(result, fast_path=ends_on_fast_path(problem, result.params))
+def _conclude(problem: Problem, search: Search) -> Result:
+    result = searching.describe(problem, searching.winner(problem, search), search.starts)
+    return dataclasses.replace(result, fast_path=ends_on_fast_path(problem, result.params))
+
+
+def _escape(problem: Problem, settings: Settings, search: Search, key: Array, attempt: int) -> Search:
+    return searching.escape(problem, settings, search, searching.winner(problem, search), key, attempt)
 
 
 def _proceed(problem: Problem, settings: Settings, search: Search, budget: int) -> tuple[Search, Array | bool]:
@@ -59,22 +64,61 @@ def run(
     key: Array,
     callback: Callback | None,
     progress: bool | None,
+    checkpoint: FilePath | None,
 ) -> Result:
     """Run a search to its end."""
-    with _Bar(settings, search.num_runs, progress) as bar:
-        for attempt in range(searching.MAX_ESCAPES + 1):
-            problem, search, stopped = _finish(problem, settings, search, callback, bar)
-            best, result = compiled(_conclude, outermost=True)(problem, search)
-            if (
-                stopped
-                or attempt == searching.MAX_ESCAPES
-                or not searching.may_be_saddle(
-                    *jax.device_get((result.status, result.duplicated, result.objective, search.floor))
-                )
-            ):
-                break
-            search = compiled(searching.escape, outermost=True)(problem, settings, search, best, key, attempt)
+    escapes, checkpoints, reported = 0, None, None
+    if checkpoint is not None:
+        problem, search, _ = _stretch(problem, settings, search, 1)
+        point = search.run.point
+        checkpoints = Checkpoints(checkpoint, (point.objective, point.successor, search.starts, settings, key))
+        search, escapes = checkpoints.resume(search)
+    size = sum(leaf.size for leaf in jax.tree.leaves(search.run.candidate))
+    # The first stretch is a guess from the work of a step. It lets a small fit finish in one.
+    budget = int(np.clip(2e7 / (problem.rows.size * size), 1, 256))
 
+    with _Bar(settings, search.num_runs, progress) as bar:
+        while True:
+            problem, search, budget = _stretch(problem, settings, search, budget if callback is None else 1)
+            run = search.run
+            status, steps, index, objective = jax.device_get(
+                (run.status, run.steps, search.number, run.point.objective)
+            )
+            bar.show(int(index), int(steps), float(objective))
+            # A restart that has not taken its first step has no result.
+            if checkpoints is not None and steps >= 0:
+                checkpoints.offer(search, escapes, functools.partial(_result, problem, settings, search))
+            if callback is not None and steps > 0 and reported != (reported := (int(index), int(steps))):
+                answer = callback(Progress(int(steps), float(objective), _outward(problem, run.point.params)))
+                if status == RUNNING and np.ndim(answer) == 0 and np.asarray(answer).dtype == bool and answer:
+                    result = _result(problem, settings, search)
+                    break
+            if status == RUNNING:
+                continue
+            result = _result(problem, settings, search)
+            ending = jax.device_get((result.status, result.duplicated, result.objective, search.floor))
+            if escapes == searching.MAX_ESCAPES or not searching.may_be_saddle(*ending):
+                break
+            search, escapes = compiled(_escape, outermost=True)(problem, settings, search, key, escapes), escapes + 1
+
+    if checkpoints is not None:
+        checkpoints.offer(search, escapes, lambda: result, last=True)
+    return result
+
+
+def _stretch(problem: Problem, settings: Settings, search: Search, budget: int) -> tuple[Problem, Search, int]:
+    """Take up to `budget` steps, and choose the next budget. The problem may gain a fallback."""
+    began = time.perf_counter()
+    ahead, failed = compiled(_proceed, outermost=True, hot=problem.is_large)(problem, settings, search, budget)
+    if failed:
+        return _stretch(paths.guarded(problem), settings, search, 1)
+    seconds = time.perf_counter() - began
+    return problem, ahead, int(np.clip(budget * _STRETCH_SECONDS / seconds, 1, 64 * budget))
+
+
+def _result(problem: Problem, settings: Settings, search: Search) -> Result:
+    """Return the result so far, or say why there is none."""
+    result = compiled(_conclude, outermost=True)(problem, search)
     history, log_likelihood, status = jax.device_get((result.history, result.log_likelihood, result.status))
     if not np.isfinite(history[0]):
         start = jax.tree.map(lambda leaf: leaf[0], search.starts)
@@ -85,34 +129,6 @@ def run(
     if status == RUNNING:
         changes["status"] = jax.device_put(np.int32(Status.STOPPED))
     return dataclasses.replace(result, **changes)
-
-
-def _finish(
-    problem: Problem, settings: Settings, search: Search, callback: Callback | None, bar: "_Bar"
-) -> tuple[Problem, Search, bool]:
-    """Proceed until the search ends or the callback stops it; say whether it did. The problem may gain a fallback."""
-    size = sum(leaf.size for leaf in jax.tree.leaves(search.run.candidate))
-    # The first stretch is a guess from the work of a step. It lets a small fit finish in one.
-    budget = int(np.clip(2e7 / (problem.rows.size * size), 1, 256))
-    reported = None
-    while True:
-        budget = 1 if callback is not None else budget
-        began = time.perf_counter()
-        ahead, failed = compiled(_proceed, outermost=True, hot=problem.is_large)(problem, settings, search, budget)
-        if failed:
-            problem, budget = paths.guarded(problem), 1
-            continue
-        search, run = ahead, ahead.run
-        status, steps, index, objective = jax.device_get((run.status, run.steps, search.number, run.point.objective))
-        seconds = time.perf_counter() - began
-        bar.show(int(index), int(steps), float(objective))
-        if callback is not None and steps > 0 and reported != (reported := (int(index), int(steps))):
-            answer = callback(Progress(int(steps), float(objective), _outward(problem, run.point.params)))
-            if status == RUNNING and np.ndim(answer) == 0 and np.asarray(answer).dtype == bool and answer:
-                return problem, search, True
-        if status != RUNNING:
-            return problem, search, False
-        budget = int(np.clip(budget * _STRETCH_SECONDS / seconds, 1, 64 * budget))
 
 
 class _Bar:

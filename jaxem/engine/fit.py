@@ -10,6 +10,7 @@ import optax
 from jax import Array
 
 from jaxem import trees
+from jaxem.archive import FilePath
 from jaxem.engine import derivatives, eager, paths, search, stopping
 from jaxem.engine.arguments import as_key, require_count, typed_key
 from jaxem.engine.ascent import OptimizerState
@@ -45,6 +46,7 @@ def fit(
     restarts: int = 1,
     callback: Callback | None = None,
     progress: bool | None = None,
+    checkpoint: FilePath | None = None,
 ) -> Result:
     """Maximize the likelihood, or the posterior density, by expectation-maximization.
 
@@ -68,6 +70,7 @@ def fit(
         restarts: the number of runs. The first begins at `init`; the best sound one is returned.
         callback: called with a `Progress` after every step. In an eager fit, returning True stops it.
         progress: whether to show a bar. By default an eager fit shows one after two seconds.
+        checkpoint: a file in which an eager fit keeps its state. The same call, made again, goes on from there.
 
     Raises:
         ValueError: for bad input. Under a transformation, what only the values show becomes `Status.NOT_FINITE`.
@@ -95,11 +98,13 @@ def fit(
     problem = derived.with_data_of(problem)
     check_probe(model, probe)
     if trees.is_traced((problem, state, probe, settings, seed)):
+        if checkpoint is not None:
+            raise ValueError("checkpoint needs an eager fit: a file cannot be written under jit, vmap or grad.")
         history = state.history[: max_steps + 1]
         state = state._replace(history=history, best=state.best._replace(history=history))
         result = derivatives.run(paths.guarded(problem), settings, state, seed, callback)
     else:
-        result = eager.run(problem, settings, state, seed, callback, progress)
+        result = eager.run(problem, settings, state, seed, callback, progress, checkpoint)
         expected = Status.MAX_STEPS if settings.textbook or max_steps == 0 else Status.CONVERGED
         warn_of_bad_ending(result, expected=expected, components=model.form is not None)
     return result

@@ -109,9 +109,11 @@ def resumed(problem: Problem, params: Params, state: OptimizerState | None) -> O
     if problem.optimizer is None:
         return None
     fresh = start_optimizer(problem.optimizer, Chart(problem.space, params, problem.rows.dtype))
-    if jax.tree.map(jnp.shape, state) != jax.tree.map(jnp.shape, fresh):
+    # A state that was loaded from a file has the same paths, but not the optimizer's own classes.
+    old, new = trees.by_path(state), trees.by_path(fresh)
+    if jax.tree.map(jnp.shape, old) != jax.tree.map(jnp.shape, new):
         return fresh
-    return jax.tree.map(lambda old, new: jnp.asarray(old, new.dtype), state, fresh)
+    return jax.tree.unflatten(jax.tree.structure(fresh), [jnp.asarray(old[path], new[path].dtype) for path in new])
 
 
 @functools.lru_cache(maxsize=256)
