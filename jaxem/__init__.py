@@ -15,6 +15,7 @@ from jaxem.engine.sequential import filtered, forecast, pair_posterior, sample_p
 from jaxem.form import Form, Kernel, Setting, Statistics
 from jaxem.latents.discrete import Discrete
 from jaxem.latents.exact import Exact
+from jaxem.latents.kalman import LinearGaussian
 from jaxem.latents.latent import Forecast, Normal
 from jaxem.latents.markov.chain import MarkovChain
 from jaxem.latents.quadrature import Laplace, Quadrature
@@ -29,6 +30,7 @@ __all__ = [
     "Form",
     "Kernel",
     "Laplace",
+    "LinearGaussian",
     "MarkovChain",
     "Model",
     "Normal",

@@ -17,7 +17,7 @@ from jaxem.model import Model, call_hook
 from jaxem.rows import Rows
 
 
-def call_init(model: Model, key: Array, rows: Rows, given: Params, summary: Any) -> Params:
+def call_init(model: Model, key: Array, rows: Rows, given: Params, summary: Any, digest: Any = None) -> Params:
     """Return the model's own start from a sample of rows."""
     assert model.init is not None
     optional = {
@@ -25,6 +25,7 @@ def call_init(model: Model, key: Array, rows: Rows, given: Params, summary: Any)
         "labels": rows.labels,
         "given": given,
         "summary": summary,
+        "digest": digest,
         "gaps": rows.gaps,
     }
     start = call_hook(model.init, key, rows.data, **optional)
@@ -43,7 +44,7 @@ def make_starts(problem: Problem, given: Params, complete: bool, key: Array, cou
     rows = coreset(problem.rows, problem.survey, max(4096, 16 * num_values))
 
     def own_start(given: Params, key: Array) -> Params:
-        start = call_init(problem.model, key, rows, given, problem.summary)
+        start = call_init(problem.model, key, rows, given, problem.summary, problem.digest)
         known = trees.by_path(given)
         leaves = [known.get(path, leaf) for path, leaf in trees.by_path(start).items()]
         return jax.tree.unflatten(jax.tree.structure(start), leaves)

@@ -1,0 +1,140 @@
+"""The half of the filter that does not read the outcomes: roots of covariances, and gains.
+
+Given the steps so far, a state is `z = mean + root @ ξ` with ξ standard normal. A step draws on the previous ξ and on
+the standard normal ω behind its own noise. Orthogonalizing writes these two *sources* in terms of the step's
+innovation, the new ξ, and a rest that nothing later depends on. So every covariance is a product of a root with
+itself, none is inverted, and the way back only ever contracts.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxem import trees
+from jaxem.latents.kalman.algebra import eliminate, in_lanes, log_pivots, orthogonalize, times, transposed
+from jaxem.latents.kalman.observations import Series
+from jaxem.tracing import shortcut
+
+# Steps of a table that are skipped at once when the filter has settled.
+_STRIDE = 8
+
+
+class Chain(NamedTuple):
+    """The dynamics, with the roots of the first state's covariance and of the later states' noise."""
+
+    dynamics: Array
+    initial: Array
+    noise: Array
+
+
+class Gains(NamedTuple):
+    """What one step does with its M errors of prediction.
+
+    Attributes:
+        root: (K, K) that of the filtered covariance.
+        gain: (K, M) from the errors to the change in the mean.
+        reach: (M + 2K, M) from the errors to the white innovation and to the means of the sources.
+        back: (2K, K) from the new ξ to the sources.
+        rest: (2K, 2K + M) a root of the sources' covariance, given the errors and the new ξ.
+        log_root: the log determinant of the root of the errors' covariance.
+    """
+
+    root: Array
+    gain: Array
+    reach: Array
+    back: Array
+    rest: Array
+    log_root: Array
+
+
+def advance(chain: Chain, root: Array, emission: Array, first: Array) -> Gains:
+    """Take one step from the previous root, in one lane or in all."""
+    size, count = len(root), len(emission)
+    first = jnp.expand_dims(first, (0, 1))
+    noise = jnp.where(first, in_lanes(chain.initial, root), in_lanes(chain.noise, root))
+    state = jnp.concatenate([jnp.where(first, 0, times(chain.dynamics, root)), noise], axis=1)
+    sources = in_lanes(jnp.eye(2 * size, dtype=root.dtype), root)
+    own_noise = in_lanes(jnp.eye(count + 3 * size, count, dtype=root.dtype), root)
+    table = jnp.concatenate([jnp.concatenate([times(emission, state), state, sources]), own_noise], axis=1)
+    coefficients, table = orthogonalize(table, count + size)
+    whitener, known = table[:count, 2 * size :], count + size
+    responses = times(coefficients[count:, :count], whitener)
+    return Gains(
+        root=coefficients[count:known, count:],
+        gain=responses[:size],
+        reach=jnp.concatenate([whitener, responses[size:]]),
+        back=coefficients[known:, count:],
+        rest=table[known:],
+        log_root=log_pivots(coefficients[:, :count]),
+    )
+
+
+def by_row(chain: Chain, emission: Array, series: Series) -> Gains:
+    """Return the gains of every row, (L, ..., C)."""
+    size, count = len(chain.dynamics), series.steps.shape[1]
+    steps = series.steps == 0, emission if series.gaps else None
+    zeros = jnp.zeros((size, size, count), emission.dtype)
+
+    def step(root: Array, step: tuple[Array, Array | None]) -> tuple[Array, Gains]:
+        gains = advance(chain, root, emission if step[1] is None else step[1], step[0])
+        return gains.root, gains
+
+    def from_known_state(lane: tuple[Array, ...], row: tuple[Array, Array | None]) -> tuple[tuple[Array, ...], None]:
+        root, transfer, information = lane
+        root, gains = step(root, row)
+        transfer = jnp.where(row[0][None, None], 0, times(chain.dynamics, transfer))
+        errors = times(emission if row[1] is None else row[1], transfer)
+        white = times(gains.reach[: len(errors)], errors)
+        return (root, transfer - times(gains.gain, errors), information + times(transposed(white), white)), None
+
+    entries = zeros
+    if series.cut:
+        start = zeros, in_lanes(jnp.eye(size, dtype=emission.dtype), zeros), zeros
+        lanes = lax.scan(jax.checkpoint(from_known_state, prevent_cse=False), start, steps)[0]
+        entries = lax.scan(_cross_lane, zeros[..., 0], tuple(jnp.moveaxis(each, -1, 0) for each in lanes))[1]
+        entries = jnp.moveaxis(entries, 0, -1)
+    return lax.scan(jax.checkpoint(step, prevent_cse=False), entries, steps)[1]
+
+
+def by_step(chain: Chain, emission: Array, length: int, *, settling: bool) -> tuple[Gains, Array]:
+    """Return the gains of the first steps of any sequence with no gaps, (length, ...), and how many of them differ.
+
+    If `settling`, the work ends once the covariance has stopped changing.
+    """
+    eps = jnp.finfo(emission.dtype).eps
+
+    def step(root: Array, index: Array) -> tuple[Array, Gains]:
+        gains = advance(chain, root, emission, index == 0)
+        return gains.root, gains
+
+    zeros = jnp.zeros_like(chain.dynamics)
+    if not settling:
+        return lax.scan(jax.checkpoint(step, prevent_cse=False), zeros, jnp.arange(length))[1], jnp.int32(length)
+
+    def stride(carry: tuple[Gains, Array], indices: Array) -> tuple[tuple[Gains, Array], tuple[Gains, Array]]:
+        last, settled = carry
+        repeated = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (_STRIDE, *leaf.shape)), last)
+        gains = shortcut(settled, lambda: repeated, lambda: lax.scan(step, last.root, indices)[1])
+        change = jnp.abs(gains.root - gains.root[-1:]) <= 8 * eps * jnp.abs(gains.root[-1:]).sum(2, keepdims=True)
+        now = settled | (change.all() & (indices[0] > 0))
+        return (jax.tree.map(lambda leaf: leaf[-1], gains), now), (gains, settled)
+
+    blank = trees.zeros_like(jax.eval_shape(step, zeros, 0)[1])
+    indices = jnp.arange(-(-length // _STRIDE) * _STRIDE).reshape(-1, _STRIDE)
+    gains, skipped = lax.scan(stride, (blank, jnp.array(False)), indices)[1]
+    table = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:length], gains)
+    return table, jnp.minimum(_STRIDE * (~skipped).sum(dtype=jnp.int32), length)
+
+
+def _cross_lane(entry: Array, lane: tuple[Array, ...]) -> tuple[Array, Array]:
+    """Return the root with which a lane ends, given the one that it is entered with, and that one.
+
+    If the entering state z were known, the lane would end at `transfer @ z` plus noise of root `noise`. Its outcomes
+    hold so much `information` on z.
+    """
+    noise, transfer, information = lane
+    precision = jnp.eye(len(entry), dtype=entry.dtype) + entry.T @ information @ entry
+    informed = entry @ eliminate(precision, lift=True).whitener.T
+    return orthogonalize(jnp.concatenate([transfer @ informed, noise], axis=1), len(entry))[0], entry
