@@ -18,6 +18,7 @@ from jaxem.latents.exact import Exact
 from jaxem.latents.kalman import LinearGaussian
 from jaxem.latents.latent import Forecast, Normal
 from jaxem.latents.markov.chain import MarkovChain
+from jaxem.latents.monte_carlo import MonteCarlo
 from jaxem.latents.quadrature import Laplace, Quadrature
 from jaxem.model import Model
 from jaxem.storage import load, save
@@ -33,6 +34,7 @@ __all__ = [
     "LinearGaussian",
     "MarkovChain",
     "Model",
+    "MonteCarlo",
     "Normal",
     "Progress",
     "Quadrature",

@@ -13,7 +13,7 @@ from jaxem.engine import quasi_newton
 from jaxem.engine.quasi_newton import Memory, Slope
 
 # While a step gains more than this per row, EM is fast and is still choosing its maximum.
-_SLOW_GAIN = 1e-2
+SLOW_GAIN = 1e-2
 # The longest leap, in the Fisher metric and along one logarithmic coordinate.
 _LONGEST = 1.0
 _LOG_STRIDE = 1.5
@@ -48,5 +48,5 @@ def leap(pilot: Pilot, slope: Slope, to_maximum: Array, inward: Array) -> tuple[
     reach = jnp.minimum(pilot.reach, _LONGEST / jnp.sqrt(plain))
     extra *= jnp.minimum(1, (reach - 1) * plain / jnp.abs(slope.gradient @ extra))
     extra = jnp.where(inward != 0, jnp.clip(extra, -_LOG_STRIDE, _LOG_STRIDE), extra)
-    worthwhile = (plain > 0) & (plain < _SLOW_GAIN) & (slope.gradient @ extra > 0.05 * plain)
+    worthwhile = (plain > 0) & (plain < SLOW_GAIN) & (slope.gradient @ extra > 0.05 * plain)
     return slope.position + slope.ascent + extra, worthwhile

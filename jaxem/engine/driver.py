@@ -10,7 +10,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxem import trees
+from jaxem.engine import averaging
 from jaxem.engine.ascent import OptimizerState, start_optimizer
+from jaxem.engine.averaging import Average
 from jaxem.engine.coordinates import Chart
 from jaxem.engine.expectation import Expectation, expect
 from jaxem.engine.maximization import Update, maximize
@@ -19,6 +21,8 @@ from jaxem.engine.result import Status
 from jaxem.engine.steering import Course, Settings, Trial, set_out, steer
 from jaxem.engine.surrogate import q_gain
 from jaxem.form import Params
+from jaxem.latents.monte_carlo import MonteCarlo
+from jaxem.latents.sampler import Sampler
 from jaxem.tracing import shortcut, without_derivatives
 
 RUNNING = -1
@@ -38,13 +42,17 @@ class Point(NamedTuple):
 
 
 class Run(NamedTuple):
-    """The best point so far, and the parameters to try next. `steps` is -1 until the start has had its E-step."""
+    """The best point so far, and the parameters to try next. `steps` is -1 until the start has had its E-step.
+
+    A random E-step has no best point, only a latest, and carries its `sampler` from step to step.
+    """
 
     point: Point
     candidate: Params
     steps: Array
     status: Array
-    course: Course | None
+    course: Course | Average | None
+    sampler: Sampler | None
 
 
 def begin(problem: Problem, settings: Settings, params: Params, optimizer_state: OptimizerState | None) -> Run:
@@ -55,13 +63,16 @@ def begin(problem: Problem, settings: Settings, params: Params, optimizer_state:
         optimizer_state = start_optimizer(problem.optimizer, chart)
     lowest, counts = jnp.full((), -jnp.inf, dtype), jnp.zeros(problem.model.latent.num_values, dtype)
     point = Point(params, lowest, lowest, jnp.zeros((), dtype), counts, optimizer_state, params, optimizer_state)
-    return Run(point, params, jnp.int32(-1), jnp.int32(RUNNING), None if settings.textbook else set_out(chart.origin))
+    latent = problem.model.latent
+    sampler = latent.first_state(problem.rows) if isinstance(latent, MonteCarlo) else None
+    course = set_out(chart.origin) if sampler is None else averaging.start(problem, params)
+    return Run(point, params, jnp.int32(-1), jnp.int32(RUNNING), None if settings.textbook else course, sampler)
 
 
 def advance(problem: Problem, settings: Settings, run: Run) -> Run:
     """Evaluate the candidate, keep it if it is sound, and choose the next."""
     old, params, total = run.point, run.candidate, problem.survey.total
-    expectation = expect(problem, params)
+    expectation = expect(problem, params, previous=run.sampler)
     update = maximize(
         problem,
         params,
@@ -92,12 +103,20 @@ def advance(problem: Problem, settings: Settings, run: Run) -> Run:
     steep = update.slack > jnp.maximum(problem.eps**0.85, settings.tol**2)
     stalled = update.stuck & steep & (gain <= noise)
 
+    trial = Trial(expectation, update, gain, noise, sound=finite & ~fell)
+    course: Course | Average | None
     if run.course is None:
         accepted, course, candidate = failure == RUNNING, None, update.params
         ending = jnp.where(stalled & (run.steps + 1 >= settings.max_steps), Status.STALLED, RUNNING)
+    elif isinstance(run.course, Average):
+        accepted, last = failure == RUNNING, run.steps + 2 >= settings.max_steps
+        failure = jnp.where(run.course.leaping & ~run.course.arrived, RUNNING, failure)
+        average, candidate = averaging.steer(problem, settings, run.course, params, trial, old.successor, last)
+        course = trees.select(accepted & ~run.course.arrived, average, run.course._replace(streak=0 * run.steps))
+        candidate = trees.select(accepted, candidate, old.successor)
+        ending = jnp.where(stalled, Status.STALLED, jnp.where(run.course.arrived, Status.CONVERGED, RUNNING))
     else:
         failure = jnp.where(run.course.leaping, RUNNING, failure)
-        trial = Trial(expectation, update, gain, noise, sound=finite & ~fell)
         accepted, course, candidate, arrived, wanders = steer(problem, settings, run.course, params, trial)
         candidate = trees.select(accepted, candidate, old.successor)
         ending = jnp.where(arrived | wanders, jnp.where(steep, Status.STALLED, Status.CONVERGED), RUNNING)
@@ -108,7 +127,8 @@ def advance(problem: Problem, settings: Settings, run: Run) -> Run:
     status = jnp.where(failed, failure, ending)
     status = jnp.where((status == RUNNING) & (steps >= settings.max_steps), Status.MAX_STEPS, status)
     point = trees.select(accepted | first, new, old)
-    return Run(point, trees.select(failed, point.params, candidate), steps, status.astype(jnp.int32), course)
+    sampler = None if run.sampler is None else trees.select(accepted, expectation.belief.state, run.sampler)
+    return Run(point, trees.select(failed, point.params, candidate), steps, status.astype(jnp.int32), course, sampler)
 
 
 def _lowers_q(problem: Problem, params: Params, expectation: Expectation, update: Update, fell: Array) -> Array:

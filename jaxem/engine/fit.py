@@ -113,7 +113,7 @@ def fit(
 def _settings(problem: Problem, max_steps: int, tol: Any, accelerate: bool) -> Settings:
     dtype = problem.rows.dtype
     if tol is None:
-        tol = stopping.default_tolerance(dtype, problem.model.latent.hard)
+        tol = stopping.default_tolerance(dtype, problem.model.latent)
     textbook = False
     if not trees.is_traced(tol):
         if not isinstance(tol, Real | Array | np.ndarray) or getattr(tol, "shape", None) or not float(tol) >= 0:

@@ -75,6 +75,7 @@ class Result:
         fast_path: whether the steps ran on sufficient statistics, and not on the general path.
         approximate: whether the E-step has an error of its own, so that the log-likelihood is approximate too.
         optimizer_state: that of the user's optimizer, for continuing the fit.
+        monte_carlo_error: after a random E-step, the standard error that the draws leave in `params`; else None.
     """
 
     params: Params
@@ -89,6 +90,7 @@ class Result:
     fast_path: Array
     approximate: Array
     optimizer_state: Any = None
+    monte_carlo_error: Params = None
 
     @property
     def converged(self) -> Array:

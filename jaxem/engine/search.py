@@ -8,15 +8,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxem import trees
-from jaxem.engine import driver, starts
+from jaxem.engine import averaging, driver, starts
 from jaxem.engine.arguments import typed_key
 from jaxem.engine.ascent import OptimizerState
+from jaxem.engine.averaging import Average
 from jaxem.engine.driver import RUNNING, Point, Run
 from jaxem.engine.problem import Problem
 from jaxem.engine.result import Result, Status
 from jaxem.engine.scoring import scores_of
 from jaxem.engine.steering import Settings
 from jaxem.form import Params, smallest_count
+from jaxem.latents.monte_carlo import MonteCarlo
 
 Observer = Callable[[Problem, Run], None]
 
@@ -24,7 +26,7 @@ MAX_ESCAPES = 2
 
 
 class Outcome(NamedTuple):
-    """A finished run: the start that it came from, and its estimate of the distance left to the maximum."""
+    """A finished run: the start that it came from, the estimated distance to the maximum, and any Monte Carlo error."""
 
     point: Point
     steps: Array
@@ -32,6 +34,7 @@ class Outcome(NamedTuple):
     history: Array
     number: Array
     distance: Array
+    error: Array | None = None
 
 
 class Search(NamedTuple):
@@ -93,6 +96,8 @@ def proceed(
 
 def outcome(run: Run, history: Array, index: Array) -> Outcome:
     """Keep what matters of a finished run."""
+    if isinstance(run.course, Average):
+        return Outcome(run.point, run.steps, run.status, history, index, run.course.distance, run.course.error)
     distance = jnp.zeros_like(run.point.objective) if run.course is None else run.course.watch.distance
     return Outcome(run.point, run.steps, run.status, history, index, distance)
 
@@ -132,9 +137,10 @@ def describe(problem: Problem, best: Outcome, stacked: Params) -> Result:
     point = best.point
     emptied = point.counts <= jnp.maximum(smallest_count(point.counts.dtype), 1e-10 * point.counts.sum())
     moved = jnp.array([(leaf != 0).any() for leaf in jax.tree.leaves(problem.rows.origin)], bool).any()
+    random = isinstance(problem.model.latent, MonteCarlo)
     return Result(
         params=problem.restore(point.params, _nth(stacked, best.number)),
-        log_likelihood=jnp.where(moved, jnp.nan, point.log_likelihood),
+        log_likelihood=jnp.where(moved | random, jnp.nan, point.log_likelihood),
         objective=point.objective,
         history=best.history,
         num_steps=best.steps,
@@ -145,6 +151,7 @@ def describe(problem: Problem, best: Outcome, stacked: Params) -> Result:
         fast_path=jnp.asarray(problem.fast_path),
         approximate=jnp.asarray(problem.model.latent.approximate),
         optimizer_state=point.optimizer_state,
+        monte_carlo_error=averaging.error_of(problem, best.error, point.params) if random else None,
     )
 
 

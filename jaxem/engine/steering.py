@@ -74,7 +74,7 @@ def steer(problem: Problem, settings: Settings, course: Course, params: Params, 
     expectation, update, gain, noise, sound = trial
     old, total, first = course.slope, problem.survey.total, gain == jnp.inf
     chart = Chart(problem.space, params, problem.rows.dtype)
-    new, on_edge = _slope(problem, chart, params, expectation, update)
+    new, on_edge = slope_at(problem, chart, params, expectation, update)
     doubt = _APPROXIMATION * total if problem.model.latent.approximate else 0
     rose = quasi_newton.improves(gain / total, (noise + doubt) / total, old, new) & ~trees.has_nan(update.params)
     # Refusing a leap is always safe, so it gets less benefit of the doubt than the noise would allow.
@@ -121,7 +121,7 @@ def steer(problem: Problem, settings: Settings, course: Course, params: Params, 
     return Verdict(accepted, course, candidate, accepted & arrived, counted & wanders & ~escaping)
 
 
-def _slope(
+def slope_at(
     problem: Problem, chart: Chart, params: Params, expectation: Expectation, update: Update
 ) -> tuple[Slope, Array]:
     """Return the objective's slope with the EM step as its ascent, and whether that step reaches a boundary."""

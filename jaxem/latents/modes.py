@@ -22,7 +22,7 @@ class Peak(NamedTuple):
         mode: (U, d).
         height: log p(x, mode), which is not finite if no possible z was found.
         size: the total size of the terms of the height.
-        root, whitener: (U, d, d) a root R of the covariance R Rᵀ that the curvature implies, and its inverse.
+        root, whitener: (U, d, d) an upper triangle R, where R Rᵀ is the covariance that the curvature implies, and R⁻¹.
         curved: whether the curvature implies one. If not, R is the identity.
         level: whether the slope vanishes, as it need not at a kink or at the edge of the support.
     """

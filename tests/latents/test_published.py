@@ -1,0 +1,103 @@
+"""Published fits of models with a real z, or with groups."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.scipy.stats import norm
+
+import jaxem
+from jaxem.constraints import positive, simplex, unit_interval
+from tests.helpers import assert_close
+from tests.latents import real_models as real
+
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
+
+def test_lsat(reference):
+    table, case = reference("lsat6_2pl")
+    model, expected = jaxem.Model(real.two_parameter_logistic, jaxem.Quadrature(21)), case["recomputed"]
+    result = jaxem.fit(model, table.iloc[:, :5], real.item_start(5), weights=table["count"])
+    errors = jaxem.standard_errors(model, result.params, table.iloc[:, :5], weights=table["count"])
+    np.testing.assert_allclose(result.log_likelihood, expected["loglik"], atol=1e-3)
+    for name, value in result.params.items():
+        np.testing.assert_allclose(value, expected[name], atol=1e-3)
+        np.testing.assert_allclose(errors[name], expected[f"se_{name}"], rtol=2e-3)
+
+
+def test_lsat_by_monte_carlo(reference):
+    table, case = reference("lsat6_2pl")
+    model, expected = jaxem.Model(real.two_parameter_logistic, jaxem.MonteCarlo(num_draws=64)), case["recomputed"]
+    result = jaxem.fit(model, table.iloc[:, :5], real.item_start(5), weights=table["count"])
+    assert result.converged
+    np.testing.assert_allclose(result.log_likelihood, expected["loglik"], atol=0.05)
+    for name, error in result.monte_carlo_error.items():
+        assert (abs(result.params[name] - np.array(expected[name])) < 3 * error).all()
+        assert (error < 0.05 * np.array(expected[f"se_{name}"])).all()
+
+
+def test_sleepstudy(reference):
+    table, case = reference("sleepstudy")
+    model, expected = real.growth_model(jaxem.Laplace(2, real.growth_prior)), case["recomputed"]
+    result = jaxem.fit(model, {"y": table["reaction"], "t": table["days"]}, real.GROWTH_START, groups=table["subject"])
+    np.testing.assert_allclose(result.log_likelihood, expected["loglik"], atol=1e-3)
+    np.testing.assert_allclose(result.params["fixed"], expected["fixed"], rtol=1e-4)
+    np.testing.assert_allclose(result.params["covariance"], expected["random_covariance"], rtol=1e-3)
+    np.testing.assert_allclose(result.params["variance"], expected["residual_variance"], rtol=1e-4)
+
+
+def test_affairs(reference):
+    def uncensored(params, row, y):
+        return norm.logpdf(y, row["x"] @ params["beta"], params["sigma"])
+
+    def expect(params, row):
+        x, y, mean, sigma = row["x"], row["y"], row["x"] @ params["beta"], params["sigma"]
+        below = norm.logcdf(0, mean, sigma)
+        first = jnp.where(y > 0, y, mean - sigma**2 * jnp.exp(norm.logpdf(0, mean, sigma) - below))
+        second = jnp.where(y > 0, y**2, sigma**2 + mean * first)
+        return jnp.where(y > 0, uncensored(params, row, y), below), (1.0, jnp.outer(x, x), x * first, second)
+
+    def maximize(params, stats):
+        beta = jnp.linalg.solve(stats[1], stats[2])
+        return {"beta": beta, "sigma": jnp.sqrt((stats[3] - beta @ stats[2]) / stats[0])}
+
+    table, case = reference("affairs")
+    data, expected = {"x": np.c_[np.ones(len(table)), table.iloc[:, 1:]], "y": table["affairs"]}, case["recomputed"]
+    model = jaxem.Model(uncensored, jaxem.Exact(expect), constraints={"sigma": positive}, maximize=maximize)
+    result = jaxem.fit(model, data, {"beta": np.zeros(6), "sigma": 1.0})
+    np.testing.assert_allclose(result.log_likelihood, expected["loglik"], atol=1e-3)
+    assert_close(result.params, {"beta": np.array(expected["coefficients"]), "sigma": expected["sigma"]}, rtol=1e-3)
+    errors = jaxem.standard_errors(model, result.params, data)
+    assert_close(np.r_[errors["beta"], errors["sigma"] / expected["sigma"]], np.array(case["published"]["se"]), 2e-3)
+
+
+def test_anaesthetists(reference):
+    table, case = reference("anaesthetists")
+    patient, rater, rating = (table[name].to_numpy() - 1 for name in ("patient", "rater", "rating"))
+    tallies = np.zeros((45, 5, 4))
+    np.add.at(tallies, (patient, rater, rating), 1)
+    shares = tallies.sum(1) / tallies.sum((1, 2))[:, None]
+    confusion = np.einsum("pz,prk->rzk", shares, tallies)
+    start = {"prevalence": shares.mean(0), "confusion": confusion / confusion.sum(2, keepdims=True)}
+    model = jaxem.Model(
+        lambda params, row, z: jnp.log(params["confusion"][row[0], z, row[1]]),
+        jaxem.Discrete(4, log_latent=lambda params, z: jnp.log(params["prevalence"][z])),
+        constraints=simplex,
+    )
+    result, expected = jaxem.fit(model, (rater, rating), start, groups=patient), case["recomputed"]
+    np.testing.assert_allclose(result.log_likelihood, expected["loglik"], atol=1e-3)
+    np.testing.assert_allclose(result.params["prevalence"], expected["prevalence"], atol=1e-3)
+    np.testing.assert_allclose(result.params["confusion"], expected["error_rates"], atol=2e-3)
+    assert (jaxem.predict(model, result, (rater, rating), groups=patient) + 1).tolist() == expected["modal_class"]
+
+
+def test_linkage(reference):
+    def split(t, cell):
+        marked, other = jnp.array([t / (2 + t), 0, 0, 1]), jnp.array([0, 1, 1, 0])
+        return jnp.log(jnp.array([2 + t, 1 - t, 1 - t, t])[cell] / 4), (marked[cell], other[cell])
+
+    table, case = reference("linkage")
+    model = jaxem.Model(split, jaxem.Exact(split), constraints=unit_interval, maximize=lambda t, n: n[0] / sum(n))
+    data, expected, iterates = {"data": np.arange(4), "weights": table["count"]}, case["recomputed"], [0.5]
+    result = jaxem.fit(model, init=0.5, tol=0, max_steps=8, callback=lambda at: iterates.append(at.params), **data)
+    np.testing.assert_allclose(iterates, expected["iterates"], rtol=1e-6)
+    np.testing.assert_allclose(jaxem.standard_errors(model, result.params, **data), expected["se"], rtol=1e-5)
