@@ -204,6 +204,11 @@ def refuse_start(problem: Problem, params: Params, evidence: Array) -> None:
         raise ValueError(f"data is impossible under the start: init gives {where} probability zero.{hint}")
     if not grouped and any(np.isnan(leaf[row]).any() for leaf in jax.tree.leaves(rows.data)):
         hint += " That row of data holds NaN, so log_joint must mask missing entries."
+    if problem.model.latent.approximate:
+        hint += (
+            " It is also NaN where the posterior of z has no curved peak: check that z has a prior. For a peak at a "
+            "kink or on the edge of the support, transform z or use MonteCarlo."
+        )
     raise ValueError(f"log_joint is {values[row]} at init for data {where}: it must be finite or -inf.{hint}")
 
 
