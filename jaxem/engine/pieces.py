@@ -20,7 +20,7 @@ from jaxem.form import Params
 from jaxem.latents.discrete import IMPOSSIBLE, Discrete, Posterior
 from jaxem.latents.latent import Term
 from jaxem.model import Model
-from jaxem.reduction import Block, sum_blocks, weighted
+from jaxem.reduction import Block, weighted
 from jaxem.tracing import full_precision
 
 
@@ -178,14 +178,12 @@ def _latent_part(problem: Problem, anchor: Params, params: Params) -> tuple[Arra
     """Return the latent's terms of Q, and the rows' posterior."""
     inferred = infer_all(problem, anchor, fitting=False)
 
-    def total(term: Term) -> Array:
-        def visit(block: Block) -> Array:
-            addends = term.read(block)
-            return (addends.weights * addends.scores(params)).sum()
+    def visit(term: Term, block: Block) -> Array:
+        addends = term.read(block)
+        return (addends.weights * addends.scores(params)).sum()
 
-        return sum_blocks(visit, term.rows, term.size)
-
-    return sum(map(total, problem.model.latent.terms(problem.subject, inferred.belief))), inferred.marginals
+    terms = problem.model.latent.terms(problem.subject, inferred.belief)
+    return sum(term.total(visit) for term in terms), inferred.marginals
 
 
 def _expected_score(problem: Problem, params: Params, block: Block, posterior: Posterior) -> Array:

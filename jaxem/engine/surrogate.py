@@ -101,7 +101,7 @@ def q_gain_and_gradient(
         known = dataclasses.replace(problem, rows=dataclasses.replace(problem.rows, extras=expectation.baseline))
         total = jax.tree.map(jnp.add, total, _sum_with_kernel(known, anchor, block_part))
     for term in _terms(problem, expectation):
-        total = jax.tree.map(jnp.add, total, sum_blocks(functools.partial(term_part, term), term.rows, term.size))
+        total = jax.tree.map(jnp.add, total, (term.summary or term).total(term_part))
     return jax.tree.map(lambda leaf: leaf / problem.survey.total, total)
 
 
@@ -173,10 +173,7 @@ def squared_terms(
         roots = signed_roots(weights, block)
         return pull_back(value_and_grad(lambda params: (roots * scores(params)).sum(), params)[1]) ** 2
 
-    return sum(
-        sum_blocks(functools.partial(term_squares, term), term.rows, min(term.size, -(-term.rows.size // MIN_BLOCKS)))
-        for term in _terms(problem, inferred)
-    )
+    return sum(term.total(term_squares, MIN_BLOCKS) for term in _terms(problem, inferred))
 
 
 def _at_anchor(problem: Problem, anchor: Params, kernel: Kernel, block: Block) -> tuple[Array, Array, Array]:

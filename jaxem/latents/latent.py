@@ -1,15 +1,17 @@
 """The protocol of a latent: an E-step, the parts of Q that it carries, and what it can say about the data."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxem.constraints import Constraint
-from jaxem.reduction import Block
+from jaxem.reduction import Block, sum_blocks
 from jaxem.rows import Rows, Survey
-from jaxem.trees import PyTree
+from jaxem.trees import PyTree, zeros_like
 
 LogJoint = Callable[[Any, Any, Array], Array]
 
@@ -66,11 +68,30 @@ class Addends(NamedTuple):
 
 
 class Term(NamedTuple):
-    """A part of Q, summed over blocks of `size` rows. Each addend is the log density of one possible event."""
+    """A part of Q, summed over blocks of `size` rows. Each addend is the log density of one possible event.
+
+    Attributes:
+        active: whether the term counts, if only the running program can know.
+        summary: the same up to a constant, from sufficient statistics. Its addends need not be events.
+    """
 
     rows: Rows
     size: int
     read: Callable[[Block], Addends]
+    active: Array | None = None
+    summary: "Term | None" = None
+
+    def total(self, function: Callable[["Term", Block], PyTree], min_blocks: int = 1) -> PyTree:
+        """Return the sum of `function` over the blocks, or zeros if the term is not active."""
+
+        def run() -> PyTree:
+            size = min(self.size, -(-self.rows.size // min_blocks))
+            return sum_blocks(functools.partial(function, self), self.rows, size)
+
+        if self.active is None:
+            return run()
+        traced = jax.jit(run)
+        return jax.lax.cond(self.active, traced, lambda: zeros_like(jax.eval_shape(traced)))
 
     @classmethod
     def of_table(cls, weights: Array, scores: Callable[[PyTree], Array]) -> "Term":
