@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks import chains, factors, measures
+from benchmarks import chains, factors, items, measures
 from benchmarks.report import Finding, Goal
 from benchmarks.tasks import NUM_CATEGORIES, UPDATES, Task
 from benchmarks.workers import Contender
@@ -106,6 +106,9 @@ TABLES = {
     ],
     "Factor analysis, default fits with the start included: time per fit": [
         Row("factor-analysis", factors.whole_fit, Task("factors", 100_000, 100, 10), Goal(5)),
+    ],
+    "A user-written 2PL item response model, default fits: time per fit": [
+        Row("item-response", items.whole_fit, Task("items", 100_000, 50, 1), Goal(3)),
     ],
     "A loss of the fit and its gradient with respect to the data: time per call": [
         Row("gradient-overhead", measures.gradient_overhead, _LAYER, Goal(3, lower=True)),

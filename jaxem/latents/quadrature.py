@@ -15,12 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxem import linalg
+from jaxem import linalg, trees
+from jaxem.latents.grid import lay_grid
 from jaxem.latents.integrand import Integrand
-from jaxem.latents.latent import Answer, Inferred, Normal, Subject
+from jaxem.latents.latent import Answer, Inferred, Normal, Subject, Term
 from jaxem.latents.modes import Peak, apply, find_peaks, times_covariance
-from jaxem.latents.real import Cloud, Correction, Finding, LogLatent, Real, bend, rises
+from jaxem.latents.real import Belief, Cloud, Correction, Finding, LogLatent, Real, bend, rises
 from jaxem.rows import Rows
+from jaxem.tracing import differentiated_as, shortcut, without_derivatives
 from jaxem.trees import PyTree
 
 # NumPy's weights underflow not far beyond this.
@@ -64,6 +66,31 @@ class Quadrature(Real):
         return self.num_points**self.size
 
     def expect(self, subject: Subject, params: PyTree, previous: None) -> Inferred:
+        rows, grid = subject.rows, None
+        if self.size == 1 and self.num_points > _MOST_CORRECTED_POINTS and not (rows.units or subject.statistics):
+            grid = lay_grid(functools.partial(self._of_both, subject), params, rows)
+        if grid is None:
+            return self._adapt(subject, params)
+        tried, adaptive = without_derivatives(lambda: grid.total(rows)), jax.jit(lambda: self._adapt(subject, params))
+
+        def on_grid() -> tuple[Inferred, Array, bool]:
+            # Derivatives belong in this branch: those of a failed attempt may be NaN.
+            sums, blank = differentiated_as(tried, grid.total(rows)), trees.zeros_like(jax.eval_shape(adaptive))
+            return blank._replace(evidence=sums.evidence, cancelled=tried.cancelled), sums.features, True
+
+        inferred, features, used = shortcut(
+            grid.is_accurate(rows, tried), on_grid, lambda: (adaptive(), jnp.zeros_like(tried.features), False)
+        )
+        return inferred._replace(belief=inferred.belief._replace(state=(grid, features, used)))
+
+    def terms(self, subject: Subject, belief: Belief) -> list[Term]:
+        terms = super().terms(subject, belief)
+        if belief.state is None:
+            return terms
+        grid, features, used = belief.state
+        return [grid.term(subject.rows, features, used), *(term._replace(active=~used) for term in terms)]
+
+    def _adapt(self, subject: Subject, params: PyTree) -> Inferred:
         def infer(integrand: Integrand, _: None) -> Finding:
             peak, log_evidence, cloud, _units = integral = self._integrate(integrand)
             if self.num_points <= _MOST_CORRECTED_POINTS:

@@ -1,6 +1,7 @@
 """What the latents for a real z share: a posterior held as weighted nodes, and expectations under it."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from numbers import Integral
@@ -77,7 +78,7 @@ class Finding(NamedTuple):
 
 
 class Belief(NamedTuple):
-    """The posteriors, the parameters that gave them, and a sampler's state."""
+    """The posteriors, the parameters that gave them, and what else the latent keeps."""
 
     cloud: Cloud
     params: PyTree
@@ -125,9 +126,6 @@ class Real(Latent):
     def terms(self, subject: Subject, belief: Belief) -> list[Term]:
         rows, cloud = subject.rows, belief.cloud
 
-        def of_both(params: PyTree, x: PyTree, z: Array) -> Array:
-            return self._of_row(subject, params, x, z) + self._of_unit(params, z)
-
         def term(rows: Rows, pick: Callable[[PyTree], Cloud], score: Callable[..., Array]) -> Term:
             def read(block: Block) -> Addends:
                 x, extras = harmless(block, rows, lambda x, extra: score(belief.params, x, pick(extra).nodes[0]))
@@ -144,9 +142,15 @@ class Real(Latent):
             return Term(rows, size_for(rows, self._cost(cloud)), read)
 
         if rows.units is None:
-            return [term(dataclasses.replace(rows, extras=cloud), lambda near: near, of_both)]
+            return [
+                term(
+                    dataclasses.replace(rows, extras=cloud),
+                    lambda near: near,
+                    functools.partial(self._of_both, subject),
+                )
+            ]
         cloud = cloud._replace(level=None)
-        of_rows = term(*_with_clouds(rows, cloud), lambda params, x, z: self._of_row(subject, params, x, z))
+        of_rows = term(*_with_clouds(rows, cloud), functools.partial(self._of_row, subject))
         if self.log_latent is None:
             return [of_rows]
         groups = Rows(rows.units.weights, rows.units.weights, extras=cloud, dtype=rows.dtype)
@@ -205,6 +209,9 @@ class Real(Latent):
 
     def _cost(self, cloud: Cloud) -> int:
         return cloud.nodes.shape[1] + (0 if cloud.correction is None else self.size**2 + 2)
+
+    def _of_both(self, subject: Subject, params: PyTree, x: PyTree, z: Array) -> Array:
+        return self._of_row(subject, params, x, z) + self._of_unit(params, z)
 
     def _of_row(self, subject: Subject, params: PyTree, x: PyTree, z: Array) -> Array:
         return jnp.asarray(subject.log_joint(params, x, z.reshape(self.shape)), z.dtype)
