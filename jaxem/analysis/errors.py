@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxem import linalg, trees
 from jaxem.analysis.curvature import Landscape
-from jaxem.analysis.information import Information, observe
+from jaxem.analysis.information import NEAR, Information, observe
 from jaxem.engine import inference
 from jaxem.engine.compiling import compiled
 from jaxem.engine.coordinates import Chart
@@ -108,7 +108,7 @@ def _spread(model: Model, params: Params, data: Any, fixed: Any, **annotations: 
 
 def _propagate(problem: Problem, params: Params, information: Information) -> _Spread:
     chart = Chart(problem.space, params, problem.rows.dtype)
-    position, directions, curvatures, slopes, inside, bounded, finite = information
+    position, directions, curvatures, slopes, leaks, inside, bounded, finite = information
     unravel = ravel_pytree(chart.as_tree(position))[1]
 
     def entries(position: Array) -> Array:
@@ -122,12 +122,14 @@ def _propagate(problem: Problem, params: Params, information: Information) -> _S
     units = jnp.abs(changes).max(1)
     changes /= jnp.where(units > 0, units, 1)[:, None]
     variances = jnp.where(curvatures > 0, 1 / jnp.where(curvatures > 0, curvatures, 1), 0)
-    # A flat direction is known only about as well as the maximum is.
-    leak = jnp.clip(100 * slopes @ slopes, 1e-6, 1e-3)
-    flat = changes**2 @ (curvatures == 0) > leak * (changes**2 @ variances)
+    # Any entry moves a little along a flat direction, which is known no better than rounding and the maximum allow.
+    error = 25 * ((changes @ leaks) ** 2).sum(1) + changes**2 @ ((64 * problem.eps * variances) ** 2 + 100 * slopes @ slopes)
+    flat = changes**2 @ (curvatures == 0) > jnp.minimum(error, 1e-3 * changes**2 @ variances)
     silent = chart.needed & ~inside & ~bounded
     flat |= moves(jnp.where(silent, 2 + jnp.cos(jnp.arange(silent.size, dtype=position.dtype)), 0)) != 0
 
+    distance = jnp.sqrt(slopes**2 @ variances)
+    shortfall = jnp.where(distance > NEAR, distance * jnp.sqrt(problem.survey.total), 0)
     edge = ravel_pytree(_on_boundary(problem, params, chart.as_tree(bounded), unravel(units)))[0]
     root = changes * jnp.sqrt(variances / problem.survey.total)[None]
     root = jnp.where((edge | flat | ~finite)[:, None], jnp.nan, root)
@@ -136,7 +138,7 @@ def _propagate(problem: Problem, params: Params, information: Information) -> _S
         root=units[:, None] * root,
         bounded=unravel(edge.astype(root.dtype)),
         unidentified=unravel((flat & ~edge).astype(root.dtype)),
-        shortfall=jnp.sqrt(problem.survey.total * (slopes**2 @ variances)),
+        shortfall=shortfall,
     )
 
 

@@ -19,8 +19,12 @@ from jaxem.engine.coordinates import Chart
 from jaxem.engine.problem import Problem
 from jaxem.form import Params
 
+# A fit ends at least this near its maximum, in standard deviations of one row's estimate.
+NEAR = 1e-2
 # Directions with less curvature than this share of their coordinates' are measured again.
 _WEAK = 0.03
+# Toward a boundary, slope and curvature in a logarithm vanish together, so Newton's step stays longer than this.
+_RUNNING = 0.2
 # Second derivatives overflow float32 at a probability whose logarithm is much lower.
 _DEEPEST = 27.0
 
@@ -32,6 +36,7 @@ class Information(NamedTuple):
         directions: as rows, each of about unit length in the complete-data information.
         curvatures: along each; zero where it is flat.
         slopes: the gradient along each.
+        leaks: how much of each curved direction (row) may have got into each flat one (column) by error.
         inside: the coordinates that are needed, informed and off the boundary.
         bounded: those that have run to a boundary or rest on a floor.
         finite: whether all derivatives were.
@@ -41,6 +46,7 @@ class Information(NamedTuple):
     directions: Array
     curvatures: Array
     slopes: Array
+    leaks: Array
     inside: Array
     bounded: Array
     finite: Array
@@ -68,7 +74,10 @@ def observe(landscape: Landscape) -> Information:
     first = landscape.bend(position, probes, count)
     hessian, bounded, deeper = run(_find_boundaries, problem, params, position, order, probes, first)
     complete = landscape.complete_information(position, axes)
-    sketch = run(_sketch, problem, params, hessian, bounded, complete, landscape.complete_information(deeper, axes))
+    fading = landscape.complete_information(deeper, axes)
+    sketch = run(_sketch, problem, params, hessian, bounded, complete, fading)
+    bounded = run(_also_running, problem, params, sketch, first.gradient, bounded)
+    sketch = run(_sketch, problem, params, hessian, bounded, complete, fading)
     complete = landscape.complete_information(position, sketch.directions)
     directions, curvatures = run(_rescale, sketch, complete)
     here = run(_refine, sketch, directions, curvatures, landscape.bend(position, directions, sketch.num_weak))
@@ -108,10 +117,9 @@ def _find_boundaries(
     hessian = (first.products / probes.sum(1, keepdims=True))[jnp.argsort(order)]
     curvature, size = jnp.abs(jnp.diagonal(hessian)), jnp.maximum(problem.survey.total, problem.rows.size)
     pull, support = -chart.inward * first.gradient, chart.inward * first.support
-    # On the way to a boundary, slope and curvature in a logarithm vanish together.
-    running = (pull > 0.2 * curvature) & (size * pull < 0.5)
+    running = (pull > _RUNNING * curvature) & (pull < jnp.maximum(0.5 / size, 1e-3))
     arrived = (size * (curvature + jnp.abs(pull)) < 1e-4) | (chart.resolution > 0.02)
-    bounded = chart.needed & (chart.inward != 0) & (running | arrived | (support > 0.2 * curvature))
+    bounded = chart.needed & (chart.inward != 0) & (running | arrived | (support > _RUNNING * curvature))
     return hessian, bounded, position - jnp.where(bounded, chart.inward, 0)
 
 
@@ -126,6 +134,14 @@ def _sketch(
     scaled = jnp.where(linalg.outer(inside, inside), lengths[:, None] * hessian * lengths[None], jnp.diag(~inside))
     curvatures, vectors = jnp.linalg.eigh(scaled)
     return _Sketch(vectors.T * lengths[None], curvatures, inside, (curvatures < _WEAK).sum())
+
+
+def _also_running(problem: Problem, params: Params, sketch: _Sketch, gradient: Array, bounded: Array) -> Array:
+    """Add the coordinates that go on toward their boundary only if others move along with them."""
+    slopes, sizes = sketch.directions @ jnp.where(sketch.inside, gradient, 0), jnp.abs(sketch.curvatures)
+    steps = slopes * sizes / (sizes**2 + problem.eps**1.6)
+    running = _chart(problem, params).inward * (steps @ sketch.directions) < -_RUNNING
+    return bounded | (running & (steps @ slopes < NEAR**2))
 
 
 def _rescale(sketch: _Sketch, complete: Array) -> tuple[Array, Array]:
@@ -146,7 +162,8 @@ def _refine(sketch: _Sketch, directions: Array, curvatures: Array, again: Bend) 
 def _newton_step(position: Array, directions: Array, information: Array, gradient: Array) -> Array:
     curvatures, vectors = jnp.linalg.eigh(information)
     directions = vectors.T @ directions
-    steps = directions @ jnp.nan_to_num(gradient) * jnp.maximum(curvatures, 0) / (curvatures**2 + 1e-6)
+    damped = jnp.maximum(curvatures, 0) / (curvatures**2 + jnp.finfo(position.dtype).eps ** 1.2)
+    steps = directions @ jnp.nan_to_num(gradient) * damped
     return position + steps / jnp.maximum(10 * jnp.linalg.norm(steps), 1) @ directions
 
 
@@ -154,9 +171,10 @@ def _conclude(
     position: Array, sketch: _Sketch, directions: Array, here: Array, there: Array, gradient: Array, bounded: Array
 ) -> Information:
     curvatures, vectors = jnp.linalg.eigh(there)
-    before = (vectors * (here @ vectors)).sum(0)
-    real = (curvatures > 32 * jnp.finfo(here.dtype).eps) & (jnp.abs(before - curvatures) < 0.5 * curvatures)
+    change = vectors.T @ (here - there) @ vectors
+    real = (curvatures > jnp.finfo(here.dtype).eps ** 0.78) & (jnp.abs(jnp.diagonal(change)) < 0.5 * curvatures)
+    leaks = jnp.where(linalg.outer(real, ~real), change / curvatures[:, None], 0)
     directions = vectors.T @ directions
     slopes = directions @ jnp.where(sketch.inside, gradient, 0)
     finite = jnp.isfinite(curvatures + slopes).all()
-    return Information(position, directions, jnp.where(real, curvatures, 0), slopes, sketch.inside, bounded, finite)
+    return Information(position, directions, jnp.where(real, curvatures, 0), slopes, leaks, sketch.inside, bounded, finite)

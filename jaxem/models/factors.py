@@ -132,7 +132,7 @@ class _FactorForm(Form):
             white = times(columns.centres, columns.inverses.mT)
             loadings += (bias / (1 + (white**2).sum(1)))[:, None] * times(white, columns.inverses)
         bias, deviations = fits.misfit(mean, loadings)
-        counts = jnp.broadcast_to(columns.counts / stats.counts, bias.shape)
+        counts = columns.counts / stats.counts
         squares = self._pooled(counts * (fits.variances + bias**2 + (deviations**2).sum(1))) + summary
         counts = self._pooled(counts)
         noise = jnp.where(counts > 0, squares / jnp.where(counts > 0, counts, 1), params["noise_variances"])

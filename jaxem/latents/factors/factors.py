@@ -25,7 +25,7 @@ _NODES, _SHARES = np.sqrt(3) * np.array([-1, 0, 1]), np.array([1, 4, 1]) / 6
 class Cloud(NamedTuple):
     """The factors over some rows: their weight, their mean, and a Cholesky factor of their covariance with its inverse.
 
-    There is one for each column's observed rows, or one for all columns, on axis 0.
+    Axis 0 runs over sets of rows, such as those in which each column is observed.
     """
 
     counts: Array
@@ -57,7 +57,7 @@ class Regressions(NamedTuple):
 
 def times(vectors: Array, matrices: Array) -> Array:
     """Multiply each of the vectors (D, K) by its matrix in (D, K, K), or by the one in (1, K, K)."""
-    return vectors @ matrices[0] if len(matrices) == 1 else (vectors[:, :, None] * matrices).sum(1)
+    return (vectors[:, :, None] * matrices).sum(1)
 
 
 class _Digest(NamedTuple):
@@ -134,8 +134,7 @@ class Factors(Latent):
                 noise = jnp.sqrt(params["noise_variances"]).reshape(-1, 1)
                 return -0.5 * (residuals / noise) ** 2 - jnp.log(noise) - 0.5 * LOG_2PI
 
-            counts = jnp.broadcast_to(belief.columns.counts, belief.levels.shape)
-            return Addends(counts[:, None] * (block.weights * block.rows.extras)[None], scores)
+            return Addends(belief.columns.counts[:, None] * (block.weights * block.rows.extras)[None], scores)
 
         prior = -0.5 * ((overall.centres**2).sum() + (overall.roots**2).sum() + count * LOG_2PI)
         return [Term(events, events.size, read), Term.of_table(overall.counts, lambda _: prior[None])]
@@ -182,7 +181,8 @@ def _regress(params: PyTree, pivot: Array, level: Array, counts: Array, *sums: A
     clouds = Cloud(
         counts, pivot[None] + shifts, *linalg.factor(covariances + linalg.identity_like(spreads) * ridge[:, None])
     )
-    columns, overall = Cloud(*(each[:size] for each in clouds)), Cloud(*(each[-1:] for each in clouds))
+    columns = Cloud(*(jnp.broadcast_to(each[:size], (size, *each.shape[1:])) for each in clouds))
+    overall = Cloud(*(each[-1:] for each in clouds))
 
     products -= biases[:, None] * shifts[:size] + times(params["loadings"], spreads[:size])
     explained = times(products, columns.inverses.mT)
