@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxem import linalg, trees
 from jaxem.analysis.curvature import Landscape
-from jaxem.analysis.information import NEAR, Information, observe
+from jaxem.analysis.information import Information, observe
 from jaxem.engine import inference
 from jaxem.engine.compiling import compiled
 from jaxem.engine.coordinates import Chart
@@ -24,6 +24,8 @@ from jaxem.tracing import full_precision
 
 # Several square matrices of this side are held at once, and decomposed.
 _MOST_ENTRIES = 12_000
+# A fit ends at least this near its maximum, in standard deviations of one row's estimate.
+_NEAR = 3e-3
 
 
 class _Spread(NamedTuple):
@@ -123,13 +125,15 @@ def _propagate(problem: Problem, params: Params, information: Information) -> _S
     changes /= jnp.where(units > 0, units, 1)[:, None]
     variances = jnp.where(curvatures > 0, 1 / jnp.where(curvatures > 0, curvatures, 1), 0)
     # Any entry moves a little along a flat direction, which is known no better than rounding and the maximum allow.
-    error = 25 * ((changes @ leaks) ** 2).sum(1) + changes**2 @ ((64 * problem.eps * variances) ** 2 + 100 * slopes @ slopes)
+    error = 25 * ((changes @ leaks) ** 2).sum(1) + changes**2 @ (
+        (16 * problem.eps * variances) ** 2 + 100 * slopes @ slopes
+    )
     flat = changes**2 @ (curvatures == 0) > jnp.minimum(error, 1e-3 * changes**2 @ variances)
     silent = chart.needed & ~inside & ~bounded
     flat |= moves(jnp.where(silent, 2 + jnp.cos(jnp.arange(silent.size, dtype=position.dtype)), 0)) != 0
 
     distance = jnp.sqrt(slopes**2 @ variances)
-    shortfall = jnp.where(distance > NEAR, distance * jnp.sqrt(problem.survey.total), 0)
+    shortfall = jnp.where(distance > _NEAR, distance * jnp.sqrt(problem.survey.total), 0)
     edge = ravel_pytree(_on_boundary(problem, params, chart.as_tree(bounded), unravel(units)))[0]
     root = changes * jnp.sqrt(variances / problem.survey.total)[None]
     root = jnp.where((edge | flat | ~finite)[:, None], jnp.nan, root)

@@ -19,8 +19,6 @@ from jaxem.engine.coordinates import Chart
 from jaxem.engine.problem import Problem
 from jaxem.form import Params
 
-# A fit ends at least this near its maximum, in standard deviations of one row's estimate.
-NEAR = 1e-2
 # Directions with less curvature than this share of their coordinates' are measured again.
 _WEAK = 0.03
 # Toward a boundary, slope and curvature in a logarithm vanish together, so Newton's step stays longer than this.
@@ -72,11 +70,9 @@ def observe(landscape: Landscape) -> Information:
     complete = landscape.complete_information(origin, axes)
     position, order, probes, count = run(_first_probes, problem, params, complete)
     first = landscape.bend(position, probes, count)
-    hessian, bounded, deeper = run(_find_boundaries, problem, params, position, order, probes, first)
     complete = landscape.complete_information(position, axes)
+    hessian, bounded, deeper = run(_find_boundaries, problem, params, position, order, probes, first, complete)
     fading = landscape.complete_information(deeper, axes)
-    sketch = run(_sketch, problem, params, hessian, bounded, complete, fading)
-    bounded = run(_also_running, problem, params, sketch, first.gradient, bounded)
     sketch = run(_sketch, problem, params, hessian, bounded, complete, fading)
     complete = landscape.complete_information(position, sketch.directions)
     directions, curvatures = run(_rescale, sketch, complete)
@@ -110,7 +106,7 @@ def _first_probes(problem: Problem, params: Params, complete: Array) -> tuple[Ar
 
 
 def _find_boundaries(
-    problem: Problem, params: Params, position: Array, order: Array, probes: Array, first: Bend
+    problem: Problem, params: Params, position: Array, order: Array, probes: Array, first: Bend, complete: Array
 ) -> tuple[Array, Array, Array]:
     """Return minus the Hessian, the coordinates on a boundary, and a position nearer still to those boundaries."""
     chart = _chart(problem, params)
@@ -119,6 +115,8 @@ def _find_boundaries(
     pull, support = -chart.inward * first.gradient, chart.inward * first.support
     running = (pull > _RUNNING * curvature) & (pull < jnp.maximum(0.5 / size, 1e-3))
     arrived = (size * (curvature + jnp.abs(pull)) < 1e-4) | (chart.resolution > 0.02)
+    # A variance stops on its way to zero where its slope is lost in the rounding of the complete-data information.
+    arrived |= curvature < problem.eps**0.68 * complete
     bounded = chart.needed & (chart.inward != 0) & (running | arrived | (support > _RUNNING * curvature))
     return hessian, bounded, position - jnp.where(bounded, chart.inward, 0)
 
@@ -134,14 +132,6 @@ def _sketch(
     scaled = jnp.where(linalg.outer(inside, inside), lengths[:, None] * hessian * lengths[None], jnp.diag(~inside))
     curvatures, vectors = jnp.linalg.eigh(scaled)
     return _Sketch(vectors.T * lengths[None], curvatures, inside, (curvatures < _WEAK).sum())
-
-
-def _also_running(problem: Problem, params: Params, sketch: _Sketch, gradient: Array, bounded: Array) -> Array:
-    """Add the coordinates that go on toward their boundary only if others move along with them."""
-    slopes, sizes = sketch.directions @ jnp.where(sketch.inside, gradient, 0), jnp.abs(sketch.curvatures)
-    steps = slopes * sizes / (sizes**2 + problem.eps**1.6)
-    running = _chart(problem, params).inward * (steps @ sketch.directions) < -_RUNNING
-    return bounded | (running & (steps @ slopes < NEAR**2))
 
 
 def _rescale(sketch: _Sketch, complete: Array) -> tuple[Array, Array]:
@@ -177,4 +167,6 @@ def _conclude(
     directions = vectors.T @ directions
     slopes = directions @ jnp.where(sketch.inside, gradient, 0)
     finite = jnp.isfinite(curvatures + slopes).all()
-    return Information(position, directions, jnp.where(real, curvatures, 0), slopes, leaks, sketch.inside, bounded, finite)
+    return Information(
+        position, directions, jnp.where(real, curvatures, 0), slopes, leaks, sketch.inside, bounded, finite
+    )

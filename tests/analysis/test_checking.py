@@ -3,7 +3,7 @@ from dataclasses import dataclass, replace
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.scipy.stats import norm
+from jax.scipy.stats import cauchy, norm
 
 import jaxem
 from jaxem import constraints
@@ -79,6 +79,16 @@ def test_sound_models_pass(model, note):
     report = jaxem.check_model(model, NORMAL_START, X)
     assert report.ok
     assert {each.kind for each in report.notes} - {"speed"} == {note} - {None}
+
+
+def test_what_slows_a_model_down_is_a_note():
+    def log_joint(params, x, z):
+        return jnp.log(params["weights"][z]) + cauchy.logpdf(x, params["means"][z], params["scales"][z])
+
+    report = jaxem.check_model(replace(NORMALS, log_joint=log_joint, automatic=True), NORMAL_START, X)
+    assert report.ok
+    assert "Note (speed)" in str(report)
+    assert "log1p" in report.notes[0].message
 
 
 @pytest.mark.parametrize(("hook", "words"), [("none", None), ("q", "form's q"), ("log_density", "form's kernel")])

@@ -157,6 +157,13 @@ def test_only_the_loadings_and_a_heywood_case_lack_standard_errors():
     np.testing.assert_array_equal(np.isnan(errors["noise_variances"]), np.arange(6) == 0)
 
 
+def test_complete_and_incomplete_data_under_vmap():
+    batch = np.stack([simulate(2), simulate(3, holes=0.2)])
+    found = jax.vmap(lambda x: jaxem.step(MODEL, START, x))(batch)
+    steps = [textbook_step(START, x, np.ones(SIZE), ()) for x in batch]
+    helpers.assert_close(found, jax.tree.map(lambda *leaves: np.stack(leaves), *steps))
+
+
 def test_rotations_are_not_counted():
     corner = np.arange(12).reshape(6, 2) == 1
     assert jaxem.num_parameters(MODEL, START) == jaxem.num_parameters(MODEL, START, fixed={"loadings": corner}) == 23

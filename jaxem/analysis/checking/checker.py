@@ -44,6 +44,10 @@ def check_model(
     if trees.is_traced((taken.problem, taken.params)):
         raise ValueError("check_model needs the values of params and data, so it cannot run under a transformation.")
     found = list(_check(taken))
+    if all(each.kind != "definition" for each in found) and (
+        why := inference.obstacle(model, params, data, **annotations)
+    ):
+        found.append(Finding("speed", f"steps take the general path. {why}", fault=False))
     return Report(tuple(each for each in found if each.fault), tuple(each for each in found if not each.fault))
 
 
