@@ -1,5 +1,8 @@
 """Expectation-maximization on JAX: write log p(x, z | θ), and `fit` does the rest."""
 
+import importlib
+from types import ModuleType
+
 from jaxem import constraints, families, models
 from jaxem.analysis.checking.checker import check_model
 from jaxem.analysis.counting import num_parameters
@@ -72,3 +75,10 @@ __all__ = [
     "standard_errors",
     "step",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # These need packages that jaxem does not, so they are imported on first use.
+    if name in ("plot", "sklearn"):
+        return importlib.import_module(f"jaxem.{name}")
+    raise AttributeError(f"module 'jaxem' has no attribute {name!r}")

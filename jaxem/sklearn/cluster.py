@@ -1,0 +1,162 @@
+"""scikit-learn's `KMeans`."""
+
+import functools
+import warnings
+from typing import Any, NamedTuple, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from sklearn import cluster
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.metrics.pairwise import euclidean_distances, nan_euclidean_distances
+from sklearn.utils import Tags, check_array, check_random_state
+from sklearn.utils.validation import check_is_fitted
+
+from jaxem.models import kmeans
+from jaxem.rows import Survey
+from jaxem.sklearn import runs, seeds
+from jaxem.sklearn.runs import Iterate
+from jaxem.sklearn.tables import Table, arithmetic, as_table, checked
+
+_model = functools.cache(kmeans)
+
+
+class Clustering(NamedTuple):
+    """The outcome of one run."""
+
+    centres: np.ndarray
+    labels: np.ndarray
+    inertia: float
+    num_steps: int
+
+
+class KMeans(cluster.KMeans):
+    """k-means, with the arguments, attributes and methods of `sklearn.cluster.KMeans`.
+
+    NaN is missing: distances are over the observed entries. Both values of `algorithm` run Lloyd's steps, which
+    Elkan's only hasten. X is never changed, whatever `copy_x` says, and a sparse X is made dense.
+    """
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Cluster the rows of X. A weight of 2 equals a repeated row."""
+        self._validate_params()
+        X = checked(self, X, accept_sparse="csr")
+        if len(X) < self.n_clusters:
+            raise ValueError(f"n_samples={len(X)} should be >= n_clusters={self.n_clusters}.")
+        random_state, num_runs = check_random_state(self.random_state), self._count_runs()
+        with arithmetic(X.dtype):
+            table = as_table(X, sample_weight)
+            survey = table.surveyed(_model(self.n_clusters))
+            best = self._cluster(X, table, survey, random_state)
+            for _ in range(num_runs - 1):
+                other = self._cluster(X, table, survey, random_state)
+                # Rounding must not choose between runs that found the same clusters.
+                if other.inertia < best.inertia * (1 - 8 * np.finfo(X.dtype).eps):
+                    best = other
+        if (found := np.count_nonzero(np.bincount(best.labels))) < self.n_clusters:
+            warnings.warn(
+                f"Number of distinct clusters ({found}) found smaller than n_clusters ({self.n_clusters}). "
+                "X may have too few distinct rows.",
+                ConvergenceWarning,
+                stacklevel=2,
+            )
+        self.cluster_centers_, self.labels_, self.inertia_, self.n_iter_ = best
+        self._n_features_out = self.n_clusters
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Return the nearest centre of each row."""
+        X, centres = self._with_centres(X)
+        with arithmetic(X.dtype):
+            return _assign(centres, as_table(X))[0]
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """Return minus the inertia of X."""
+        X, centres = self._with_centres(X)
+        with arithmetic(X.dtype):
+            return -_assign(centres, as_table(X, sample_weight))[1]
+
+    def transform(self, X: Any) -> np.ndarray:
+        """Return the distance from each row to each centre, (N, K)."""
+        X, centres = self._with_centres(X)
+        # The distances come from an expanded square, which cancels far from the origin.
+        middle = centres.mean(0, keepdims=True)
+        if not np.isnan(X.min()):
+            return euclidean_distances(X - middle, centres - middle)
+        shares = 1 - np.isnan(X).mean(1, keepdims=True, dtype=X.dtype)
+        return np.nan_to_num(nan_euclidean_distances(X - middle, centres - middle)) * np.sqrt(shares)
+
+    def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> np.ndarray:
+        """Fit to X, and return its distances to the centres."""
+        return self.fit(X, sample_weight=sample_weight).transform(X)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def _with_centres(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
+        check_is_fitted(self)
+        X = checked(self, X, accept_sparse="csr", reset=False)
+        dtype = np.result_type(X, self.cluster_centers_)
+        return np.asarray(X, dtype), np.asarray(self.cluster_centers_, dtype)
+
+    def _count_runs(self) -> int:
+        if isinstance(self.init, str) or callable(self.init):
+            return self.n_init if self.n_init != "auto" else 1 if self.init == "k-means++" else 10
+        if self.n_init not in ("auto", 1):
+            message = f"Explicit initial center position passed: there is one run, not n_init={self.n_init}."
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+        return 1
+
+    def _cluster(self, X: np.ndarray, table: Table, survey: Survey, random_state: np.random.RandomState) -> Clustering:
+        centres = filled(self._first_centres(X, table, random_state), survey)
+        start = Iterate({"means": centres}, X.dtype.type(-np.inf))
+        run = runs.iterate(_model(self.n_clusters), _has_settled, table.rows, survey, start, self.tol, self.max_iter)
+        if self.verbose:
+            print("Initialization complete")
+            for step, bound in enumerate(run.bounds):
+                print(f"Iteration {step}, inertia {-bound * table.weights.sum()}.")
+            if run.converged:
+                print(f"Converged at iteration {len(run.bounds) - 1}.")
+        return Clustering(run.params["means"], *_assign(run.params["means"], table), len(run.bounds))
+
+    def _first_centres(self, X: np.ndarray, table: Table, random_state: np.random.RandomState) -> np.ndarray:
+        if isinstance(self.init, str) and self.init == "k-means++":
+            return X[seeds.plus_plus(table, self.n_clusters, random_state)]
+        if isinstance(self.init, str):
+            return X[random_state.choice(len(X), self.n_clusters, replace=False, p=table.weights / table.weights.sum())]
+        if callable(self.init):
+            # The original calls it with centred data.
+            middle = np.nanmean(X, 0, keepdims=True)
+            centres = self.init(X - middle, self.n_clusters, random_state=random_state)
+            return self._checked_centres(centres, X, ensure_all_finite="allow-nan") + middle
+        return self._checked_centres(self.init, X)
+
+    def _checked_centres(self, centres: Any, X: np.ndarray, **options: Any) -> np.ndarray:
+        centres = check_array(centres, dtype=X.dtype, input_name="init", **options)
+        problem = f"The shape of the initial centers {centres.shape} does not match the number of"
+        if len(centres) != self.n_clusters:
+            raise ValueError(f"{problem} clusters {self.n_clusters}.")
+        if centres.shape[1] != X.shape[1]:
+            raise ValueError(f"{problem} features of the data {X.shape[1]}.")
+        return centres
+
+
+def filled(rows: np.ndarray, survey: Survey) -> np.ndarray:
+    """Put the columns' means in the gaps of some rows."""
+    return np.where(np.isnan(rows), np.asarray(survey.means), rows)
+
+
+def _assign(centres: np.ndarray, table: Table) -> tuple[np.ndarray, float]:
+    labels, scores = runs.answer(runs.labels_and_evidence, _model(len(centres)), {"means": centres}, table)
+    return labels.astype(np.int32, copy=False), 0.0 - float((scores * table.weights).sum())
+
+
+def _has_settled(old: Iterate, new: Iterate, survey: Survey, tol: Array) -> Array:
+    """Compare the centres' squared shift with the columns' mean variance. Rounding is no shift."""
+    before, after = old.params["means"], new.params["means"]
+    rounding = 2 * jnp.finfo(after.dtype).eps * (jnp.abs(after) + jnp.sqrt(-new.bound))
+    shifts = jnp.where(jnp.abs(after - before) > rounding, after - before, 0)
+    return (shifts**2).sum() <= tol * survey.variances.mean()

@@ -1,0 +1,110 @@
+"""The engine's steps under scikit-learn's stopping rules, and its answers for each row.
+
+`fit` cannot serve here. It stops on another measure, and takes a fall of the objective for a failure, while
+`reg_covar` makes a step that may lower the likelihood.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxem.engine.compiling import compiled
+from jaxem.engine.coordinates import make_space
+from jaxem.engine.expectation import expect, map_posterior
+from jaxem.engine.maximization import maximize
+from jaxem.engine.problem import Problem, summarized
+from jaxem.engine.survey import take_survey
+from jaxem.form import Params
+from jaxem.latents.discrete import Posterior, first_maximum
+from jaxem.model import Model
+from jaxem.rows import Rows, Survey
+from jaxem.sklearn.tables import Table
+from jaxem.trees import PyTree
+
+# Python gets control back after so many steps, which bounds the history and lets Ctrl-C through.
+_STRETCH = 32
+
+
+class Iterate(NamedTuple):
+    """Parameters, and the mean objective at those before them."""
+
+    params: Params
+    bound: Any
+
+
+Rule = Callable[[Iterate, Iterate, Survey, Array], Array]
+
+
+class Run(NamedTuple):
+    """The last parameters, the mean objective before each step, and whether the rule ended the run."""
+
+    params: dict[str, np.ndarray]
+    bounds: np.ndarray
+    converged: bool
+
+
+def iterate(model: Model, rule: Rule, rows: Rows, survey: Survey, start: Iterate, tol: float, max_iter: int) -> Run:
+    """Take textbook steps until `rule(old, new, survey, tol)` holds or the objective is not finite."""
+    stretch = compiled(_stretch, 0, 1, outermost=True, hot=is_large(model, rows))
+    state, history, converged = start, np.empty(0, rows.dtype), False
+    while len(history) < max_iter and not converged and np.isfinite(history[-1:]).all():
+        budget = np.int32(min(_STRETCH, max_iter - len(history)))
+        outcome = stretch(model, rule, rows, survey, state, rows.dtype.type(tol), budget)
+        state, bounds, count, converged = jax.tree.map(np.asarray, outcome)
+        history = np.concatenate([history, bounds[:count]])
+    return Run(jax.tree.map(np.array, state.params), history, bool(converged))
+
+
+def answer(question: Callable[[Posterior], PyTree], model: Model, params: Params, table: Table) -> PyTree:
+    """Return what `question` reads from the posterior, for each real row."""
+    values = compiled(_answer, 0, 1, outermost=True, hot=is_large(model, table.rows))(
+        question, model, params, table.rows
+    )
+    return jax.tree.map(lambda leaf: np.asarray(leaf)[: table.size].copy(), values)
+
+
+def labels_and_evidence(posterior: Posterior) -> tuple[Array, Array]:
+    """Ask for each row's most probable component and its log-likelihood, or minus its squared distance."""
+    return first_maximum(posterior.scores) if posterior.choices is None else posterior.choices, posterior.log_evidence
+
+
+def probabilities(posterior: Posterior) -> Array:
+    """Ask for each row's posterior."""
+    return posterior.probabilities.T
+
+
+def is_large(model: Model, rows: Rows) -> bool:
+    """Tell whether a pass takes long enough to repay a slower compilation."""
+    return rows.size * rows.num_columns * model.latent.num_values >= 1 << 19
+
+
+def _stretch(
+    model: Model, rule: Rule, rows: Rows, survey: Survey, start: Iterate, tol: Array, budget: Array
+) -> tuple[Iterate, Array, Array, Array]:
+    problem = summarized(Problem(model, rows, survey, make_space(model, start.params, ())))
+
+    def going(carry: tuple[Iterate, Array, Array, Array]) -> Array:
+        state, _, count, converged = carry
+        return (count < budget) & ~converged & (jnp.isfinite(state.bound) | (count == 0))
+
+    def step(carry: tuple[Iterate, Array, Array, Array]) -> tuple[Iterate, Array, Array, Array]:
+        old, bounds, count, _ = carry
+        expectation = expect(problem, old.params)
+        update = maximize(problem, old.params, expectation, None, rough=False, differentiable=False)
+        new = Iterate(update.params, expectation.objective / survey.total)
+        return new, bounds.at[count].set(new.bound), count + 1, rule(old, new, survey, tol)
+
+    first = start._replace(params=problem.inward(start.params))
+    carry = first, jnp.zeros(_STRETCH, rows.dtype), jnp.int32(0), jnp.array(False)
+    last, bounds, count, converged = lax.while_loop(going, step, carry)
+    return last._replace(params=problem.outward(last.params)), bounds, count, converged
+
+
+def _answer(question: Callable[[Posterior], PyTree], model: Model, params: Params, rows: Rows) -> PyTree:
+    survey = take_survey(rows, model.latent.num_values)
+    problem = Problem(model, rows, survey, make_space(model, params, ()))
+    return map_posterior(problem, params, lambda _, posterior: question(posterior))
