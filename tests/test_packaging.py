@@ -32,10 +32,13 @@ before = global_state()
 import jaxem
 assert global_state() == before
 assert not {"matplotlib", "pandas", "sklearn"} & set(sys.modules)
+assert not hasattr(jaxem, "plots")
 
 # JAX refuses this once a backend has started.
 jax.config.update("jax_num_cpu_devices", 3)
 assert len(jax.devices("cpu")) == 3
+
+assert jaxem.sklearn.KMeans.__module__.startswith("jaxem")
 """
 
 

@@ -13,6 +13,7 @@ from sklearn.metrics.pairwise import euclidean_distances, nan_euclidean_distance
 from sklearn.utils import Tags, check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted
 
+from jaxem.engine.survey import take_survey
 from jaxem.models import kmeans
 from jaxem.rows import Survey
 from jaxem.sklearn import runs, seeds
@@ -47,8 +48,10 @@ class KMeans(cluster.KMeans):
         random_state, num_runs = check_random_state(self.random_state), self._count_runs()
         with arithmetic(X.dtype):
             table = as_table(X, sample_weight)
-            survey = table.surveyed(_model(self.n_clusters))
+            survey = take_survey(table.rows, self.n_clusters)
             best = self._cluster(X, table, survey, random_state)
+            # Checking first would be one more wait for the device.
+            table.check(_model(self.n_clusters), survey)
             for _ in range(num_runs - 1):
                 other = self._cluster(X, table, survey, random_state)
                 # Rounding must not choose between runs that found the same clusters.
@@ -111,20 +114,23 @@ class KMeans(cluster.KMeans):
         return 1
 
     def _cluster(self, X: np.ndarray, table: Table, survey: Survey, random_state: np.random.RandomState) -> Clustering:
-        centres = filled(self._first_centres(X, table, random_state), survey)
-        start = Iterate({"means": centres}, X.dtype.type(-np.inf))
-        run = runs.iterate(_model(self.n_clusters), _has_settled, table.rows, survey, start, self.tol, self.max_iter)
+        if isinstance(self.init, str) and self.init == "k-means++":
+            centres: Any = seeds.plus_plus(table, survey, self.n_clusters, random_state)
+        else:
+            centres = seeds.filled(self._first_centres(X, table, random_state), survey)
+        model, start = _model(self.n_clusters), Iterate({"means": centres}, X.dtype.type(-np.inf))
+        run = runs.iterate(
+            model, _has_settled, table.rows, survey, start, self.tol, self.max_iter, runs.labels_and_evidence
+        )
         if self.verbose:
             print("Initialization complete")
             for step, bound in enumerate(run.bounds):
                 print(f"Iteration {step}, inertia {-bound * table.weights.sum()}.")
             if run.converged:
                 print(f"Converged at iteration {len(run.bounds) - 1}.")
-        return Clustering(run.params["means"], *_assign(run.params["means"], table), len(run.bounds))
+        return Clustering(run.params["means"], *_totalled(run.answer, table), len(run.bounds))
 
     def _first_centres(self, X: np.ndarray, table: Table, random_state: np.random.RandomState) -> np.ndarray:
-        if isinstance(self.init, str) and self.init == "k-means++":
-            return X[seeds.plus_plus(table, self.n_clusters, random_state)]
         if isinstance(self.init, str):
             return X[random_state.choice(len(X), self.n_clusters, replace=False, p=table.weights / table.weights.sum())]
         if callable(self.init):
@@ -144,14 +150,15 @@ class KMeans(cluster.KMeans):
         return centres
 
 
-def filled(rows: np.ndarray, survey: Survey) -> np.ndarray:
-    """Put the columns' means in the gaps of some rows."""
-    return np.where(np.isnan(rows), np.asarray(survey.means), rows)
-
-
 def _assign(centres: np.ndarray, table: Table) -> tuple[np.ndarray, float]:
-    labels, scores = runs.answer(runs.labels_and_evidence, _model(len(centres)), {"means": centres}, table)
-    return labels.astype(np.int32, copy=False), 0.0 - float((scores * table.weights).sum())
+    return _totalled(runs.answer(runs.labels_and_evidence, _model(len(centres)), {"means": centres}, table), table)
+
+
+def _totalled(answer: tuple[np.ndarray, np.ndarray], table: Table) -> tuple[np.ndarray, float]:
+    """Return the real rows' labels and their inertia."""
+    labels, scores = answer
+    inertia = np.multiply(scores[: table.size], table.weights, where=table.weights > 0, out=np.zeros(table.size)).sum()
+    return labels[: table.size].astype(np.int32, copy=False), abs(float(inertia))
 
 
 def _has_settled(old: Iterate, new: Iterate, survey: Survey, tol: Array) -> Array:

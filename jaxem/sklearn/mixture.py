@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -15,11 +14,11 @@ from sklearn.utils import Tags, check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 from jaxem import models
-from jaxem.latents.discrete import Posterior
+from jaxem.engine.survey import take_survey
 from jaxem.model import Model
 from jaxem.rows import Survey
 from jaxem.sklearn import runs, seeds
-from jaxem.sklearn.cluster import KMeans, filled
+from jaxem.sklearn.cluster import KMeans
 from jaxem.sklearn.covariances import ILL_DEFINED, Regularized, inverted, with_variances
 from jaxem.sklearn.runs import Iterate, Run
 from jaxem.sklearn.tables import Table, arithmetic, as_table, checked
@@ -47,7 +46,8 @@ class GaussianMixture(mixture.GaussianMixture):
         random_state, tried = check_random_state(self.random_state), []
         with arithmetic(X.dtype):
             table = as_table(X, sample_weight)
-            survey = table.surveyed(self._model)
+            survey = take_survey(table.rows, self.n_components)
+            table.check(self._model, survey)
             for number in range(num_runs):
                 params = given if len(given) == len(_FITTED) else self._start(X, table, survey, random_state) | given
                 start = Iterate(params | {"reg_covar": X.dtype.type(self.reg_covar)}, X.dtype.type(bound))
@@ -97,7 +97,7 @@ class GaussianMixture(mixture.GaussianMixture):
     def _model(self) -> Model:
         return _regularized_mixture(self.n_components, self.covariance_type)
 
-    def _ask(self, question: Callable[[Posterior], Any], X: Any, sample_weight: Any = None) -> tuple[Any, np.ndarray]:
+    def _ask(self, question: runs.Question, X: Any, sample_weight: Any = None) -> tuple[Any, np.ndarray]:
         check_is_fitted(self)
         X = checked(self, X, reset=False)
         dtype = np.result_type(X, self.means_)
@@ -150,13 +150,12 @@ class GaussianMixture(mixture.GaussianMixture):
             covariances = with_variances(variances.astype(dtype), self.covariance_type, count)
             return {"weights": np.full(count, 1 / count, dtype), "means": means, "covariances": covariances}
 
-        if self.init_params in ("k-means++", "random_from_data"):
-            if self.init_params == "k-means++":
-                chosen = seeds.plus_plus(table, count, random_state)
-            else:
-                chances = None if np.ptp(table.weights) == 0 else table.weights / table.weights.sum()
-                chosen = random_state.choice(np.arange(len(X)), count, replace=False, p=chances)
-            return about(filled(X[chosen], survey), np.full(X.shape[1], self.reg_covar))
+        least = np.full(X.shape[1], self.reg_covar)
+        if self.init_params == "k-means++":
+            return about(np.asarray(seeds.plus_plus(table, survey, count, random_state)), least)
+        if self.init_params == "random_from_data":
+            chances = None if np.ptp(table.weights) == 0 else table.weights / table.weights.sum()
+            return about(seeds.filled(X[random_state.choice(len(X), count, replace=False, p=chances)], survey), least)
         if self.init_params == "kmeans":
             centres, labels, *_ = KMeans(count)._cluster(X, table, survey, random_state)
             rows = table.annotated(labels=labels)

@@ -36,30 +36,44 @@ class Iterate(NamedTuple):
     bound: Any
 
 
+Question = Callable[[Posterior], PyTree]
 Rule = Callable[[Iterate, Iterate, Survey, Array], Array]
 
 
 class Run(NamedTuple):
-    """The last parameters, the mean objective before each step, and whether the rule ended the run."""
+    """The last parameters, the mean objective before each step, whether the rule ended it, and any answer."""
 
     params: dict[str, np.ndarray]
     bounds: np.ndarray
     converged: bool
+    answer: PyTree
 
 
-def iterate(model: Model, rule: Rule, rows: Rows, survey: Survey, start: Iterate, tol: float, max_iter: int) -> Run:
-    """Take textbook steps until `rule(old, new, survey, tol)` holds or the objective is not finite."""
-    stretch = compiled(_stretch, 0, 1, outermost=True, hot=is_large(model, rows))
-    state, history, converged = start, np.empty(0, rows.dtype), False
+def iterate(
+    model: Model,
+    rule: Rule,
+    rows: Rows,
+    survey: Survey,
+    start: Iterate,
+    tol: float,
+    max_iter: int,
+    question: Question | None = None,
+) -> Run:
+    """Take textbook steps until `rule(old, new, survey, tol)` holds or the objective is not finite.
+
+    A `question` is answered for the padded rows in the same program, since a small fit is mostly waits for the device.
+    """
+    stretch = compiled(_stretch, 0, 1, 2, outermost=True, hot=is_large(model, rows))
+    state, history, converged, values = start, np.empty(0, rows.dtype), False, None
     while len(history) < max_iter and not converged and np.isfinite(history[-1:]).all():
         budget = np.int32(min(_STRETCH, max_iter - len(history)))
-        outcome = stretch(model, rule, rows, survey, state, rows.dtype.type(tol), budget)
-        state, bounds, count, converged = jax.tree.map(np.asarray, outcome)
+        outcome = stretch(model, rule, question, rows, survey, state, rows.dtype.type(tol), budget)
+        state, bounds, count, converged, values = jax.tree.map(np.asarray, outcome)
         history = np.concatenate([history, bounds[:count]])
-    return Run(jax.tree.map(np.array, state.params), history, bool(converged))
+    return Run(jax.tree.map(np.array, state.params), history, bool(converged), jax.tree.map(np.array, values))
 
 
-def answer(question: Callable[[Posterior], PyTree], model: Model, params: Params, table: Table) -> PyTree:
+def answer(question: Question, model: Model, params: Params, table: Table) -> PyTree:
     """Return what `question` reads from the posterior, for each real row."""
     values = compiled(_answer, 0, 1, outermost=True, hot=is_large(model, table.rows))(
         question, model, params, table.rows
@@ -83,8 +97,15 @@ def is_large(model: Model, rows: Rows) -> bool:
 
 
 def _stretch(
-    model: Model, rule: Rule, rows: Rows, survey: Survey, start: Iterate, tol: Array, budget: Array
-) -> tuple[Iterate, Array, Array, Array]:
+    model: Model,
+    rule: Rule,
+    question: Question | None,
+    rows: Rows,
+    survey: Survey,
+    start: Iterate,
+    tol: Array,
+    budget: Array,
+) -> tuple[Iterate, Array, Array, Array, PyTree]:
     problem = summarized(Problem(model, rows, survey, make_space(model, start.params, ())))
 
     def going(carry: tuple[Iterate, Array, Array, Array]) -> Array:
@@ -101,10 +122,11 @@ def _stretch(
     first = start._replace(params=problem.inward(start.params))
     carry = first, jnp.zeros(_STRETCH, rows.dtype), jnp.int32(0), jnp.array(False)
     last, bounds, count, converged = lax.while_loop(going, step, carry)
-    return last._replace(params=problem.outward(last.params)), bounds, count, converged
+    last = last._replace(params=problem.outward(last.params))
+    return last, bounds, count, converged, question and _answer(question, model, last.params, rows)
 
 
-def _answer(question: Callable[[Posterior], PyTree], model: Model, params: Params, rows: Rows) -> PyTree:
+def _answer(question: Question, model: Model, params: Params, rows: Rows) -> PyTree:
     survey = take_survey(rows, model.latent.num_values)
     problem = Problem(model, rows, survey, make_space(model, params, ()))
     return map_posterior(problem, params, lambda _, posterior: question(posterior))

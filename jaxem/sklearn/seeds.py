@@ -9,19 +9,24 @@ from jax import Array, lax
 
 from jaxem.engine.compiling import compiled
 from jaxem.models.points import standardize
-from jaxem.rows import Rows
+from jaxem.rows import Rows, Survey
 from jaxem.sklearn.tables import PAGE, Table
 
 
-def plus_plus(table: Table, count: int, random_state: np.random.RandomState) -> np.ndarray:
-    """Return the numbers of `count` rows chosen by greedy k-means++ (Arthur and Vassilvitskii, 2007)."""
+def filled(rows: np.ndarray, survey: Survey) -> np.ndarray:
+    """Put the columns' means in the gaps of some rows."""
+    return np.where(np.isnan(rows), np.asarray(survey.means), rows)
+
+
+def plus_plus(table: Table, survey: Survey, count: int, random_state: np.random.RandomState) -> Array:
+    """Return `count` `filled` rows, chosen by greedy k-means++ (Arthur and Vassilvitskii, 2007)."""
     draws = np.empty((count, 2 + int(math.log(count))))
     draws[0] = random_state.uniform()
     draws[1:] = random_state.uniform(size=draws[1:].shape)
-    return np.asarray(compiled(_choose, outermost=True)(table.rows, draws.astype(table.rows.dtype)))
+    return compiled(_choose, outermost=True)(table.rows, survey.means, draws.astype(table.rows.dtype))
 
 
-def _choose(rows: Rows, draws: Array) -> Array:
+def _choose(rows: Rows, means: Array, draws: Array) -> Array:
     points, _ = standardize(rows.data, rows.row_weights, None, complete=rows.gaps == 0, by_column=False)
 
     def add(state: tuple[Array, Array], draws: Array) -> tuple[tuple[Array, Array], Array]:
@@ -31,7 +36,8 @@ def _choose(rows: Rows, draws: Array) -> Array:
         best = jnp.argmin(options @ points.weights)
         return (options[best], options[best] * points.weights), candidates[best]
 
-    return lax.scan(add, (jnp.full_like(points.weights, jnp.inf), points.weights), draws)[1]
+    chosen = rows.data[lax.scan(add, (jnp.full_like(points.weights, jnp.inf), points.weights), draws)[1]]
+    return jnp.where(jnp.isnan(chosen), means[None], chosen)
 
 
 def _at_shares(masses: Array, shares: Array) -> Array:

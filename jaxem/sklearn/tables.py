@@ -9,7 +9,7 @@ import numpy as np
 from sklearn.utils.validation import _check_sample_weight, validate_data
 
 from jaxem.engine.checks import check_columns, check_data
-from jaxem.engine.survey import bound_on_gaps, take_survey
+from jaxem.engine.survey import bound_on_gaps
 from jaxem.model import Model
 from jaxem.rows import Rows, Survey
 
@@ -34,14 +34,12 @@ class Table(NamedTuple):
         """Return the rows with `labels` or a `posterior`."""
         return dataclasses.replace(self.rows, **jax.tree.map(_padded, columns))
 
-    def surveyed(self, model: Model) -> Survey:
-        """Return the survey for a fit, or refuse a column that cannot have one."""
-        survey = take_survey(self.rows, model.latent.num_values)
+    def check(self, model: Model, survey: Survey) -> None:
+        """Refuse a column that is all missing, or whose squares overflow or underflow."""
         variances = np.asarray(survey.variances)
         if not np.finfo(variances.dtype).tiny ** 0.5 < variances.min() <= variances.max() < np.inf:
             check_data(model, self.rows, survey)
             check_columns(self.rows, survey, need_start=True)
-        return survey
 
 
 def checked(estimator: Any, X: Any, **options: Any) -> np.ndarray:
