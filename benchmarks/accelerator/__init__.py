@@ -1,0 +1,1 @@
+"""One command for an accelerator. It needs only jaxem and PyTorch."""

@@ -1,0 +1,49 @@
+"""Every built-in's fit lowers for accelerators, through the code that is chosen for them, and stays on the device."""
+
+import jax
+import numpy as np
+import pytest
+
+import jaxem
+from benchmarks.accelerator.catalogue import catalogue
+from benchmarks.accelerator.works import WORKS
+from tests.helpers import assert_close
+
+MODELS = catalogue(40_000)
+
+
+@pytest.fixture(scope="module")
+def as_accelerator():
+    with pytest.MonkeyPatch.context() as patch:
+        jax.clear_caches()
+        patch.setattr(jax, "default_backend", lambda: "gpu")
+        yield
+
+
+@pytest.mark.parametrize("work", [WORKS[1], WORKS[2], WORKS[4], WORKS[6]], ids=str)
+def test_memory_at_full_size(work, unoptimized):
+    start = work._replace(n=1).simulate()[1]
+    shape = (work.sequences, work.n, work.d) if work.sequences else (work.n, work.d)
+    step = jax.jit(lambda x: jaxem.step(work.model(), start, x))
+    used = step.lower(jax.ShapeDtypeStruct(shape, np.float32)).compile().memory_analysis().temp_size_in_bytes
+    # A chain keeps a few tables of T × K. A mixture keeps nothing that grows with the rows.
+    assert used < (8 * 4 * work.sequences * work.n * work.k if work.sequences else 200e6)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_lowering(name, as_accelerator):
+    model, data = MODELS[name]
+    options = {} if name in ("full", "HMM") else {"tol": 0, "max_steps": 2}
+    traced = jax.jit(lambda data: jaxem.fit(model, data, **options).params).trace(data)
+    text = traced.lower(lowering_platforms=("cuda", "tpu")).as_text()
+    assert "callback" not in text
+    products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
+    assert products
+    assert [line for line in products if "HIGHEST" not in line] == []
+
+
+def test_the_accelerators_way_gives_the_same_step(as_accelerator, unoptimized):
+    (model, x), means = MODELS["k-means"], np.array([[299.0] * 4, [303.0] * 4])
+    nearest = ((x[:, None] - means) ** 2).sum(2).argmin(1)
+    expected = np.array([x[nearest == k].mean(0, dtype=np.float64) for k in range(2)])
+    assert_close(jaxem.step(model, {"means": means}, x)["means"], expected, rtol=1e-6)
