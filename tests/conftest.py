@@ -15,6 +15,21 @@ if jax.__version_info__ < (0, 11):
     os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="also run the tests marked exhaustive")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "exhaustive: one more combination of things that other tests cover apart")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Every combination compiles a program of its own, and all of them together take too long for each commit."""
+    if not config.getoption("--exhaustive"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+
+
 @pytest.fixture
 def unoptimized():
     """Compile faster still, for large programs on little data."""

@@ -6,6 +6,7 @@ import warnings
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax.scipy.stats import norm, poisson
 from scipy import special, stats
 
@@ -175,6 +176,11 @@ def agreement(labels, truth):
     """The share of rows on which two labellings into two groups agree, up to a swap."""
     same = np.mean(np.asarray(labels) == truth)
     return max(same, 1 - same)
+
+
+def sampled(cases, always):
+    """Parameters for a test, of which only some run unless the suite is exhaustive."""
+    return [case if case in always else pytest.param(case, marks=pytest.mark.exhaustive) for case in cases]
 
 
 def quiet_fit(*args, **options):

@@ -1,16 +1,22 @@
 """Both derivatives of a fit of every built-in, in float32, against finite differences in float64."""
 
+import itertools
+
 import jax
 import numpy as np
 import pytest
 
 import jaxem
 from tests.families.cases import CASES
-from tests.helpers import assert_derivatives, blobs
+from tests.helpers import assert_derivatives, blobs, sampled
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxem.FitWarning")
 
-BOTH = pytest.mark.parametrize("options", [{}, {"tol": 0, "max_steps": 2}], ids=["implicit", "steps"])
+WAYS = {"implicit": {}, "steps": {"tol": 0, "max_steps": 2}}
+ALWAYS = [
+    *((name, "implicit") for name in ("student_t", "gamma", "linear_regression")),
+    *((name, "steps") for name in ("gaussian_tied", "categorical", "negative_binomial", "product")),
+]
 COUNTS = {
     "poisson",
     "negative_binomial",
@@ -27,10 +33,9 @@ def score(result):
     return sum(jax.numpy.log1p(leaf**2).sum() for leaf in result.params.values()) + 0.01 * result.log_likelihood
 
 
-@BOTH
-@pytest.mark.parametrize("name", CASES)
-def test_mixtures(name, options, rng):
-    case = CASES[name]
+@pytest.mark.parametrize("pair", sampled(itertools.product(CASES, WAYS), ALWAYS), ids="-".join)
+def test_mixtures(pair, rng):
+    name, case, options = pair[0], CASES[pair[0]], WAYS[pair[1]]
     # On fewer rows, one logistic component separates its own and has no maximum.
     size = 3000 if name == "logistic_regression" else 300
     data = case.data(size, np.float64)
@@ -45,9 +50,12 @@ def test_mixtures(name, options, rng):
     assert_derivatives(loss, (0.5 + rng.random(size), np.ones(size)))
 
 
-@BOTH
-@pytest.mark.parametrize("soft", [False, True])
-def test_kmeans(soft, options, rng):
+@pytest.mark.parametrize(
+    "pair", sampled(itertools.product(["hard", "soft"], WAYS), [("hard", "implicit"), ("soft", "steps")]), ids="-".join
+)
+def test_kmeans(pair, rng):
+    soft, options = pair[0] == "soft", WAYS[pair[1]]
+
     def loss(inputs):
         x, temperature = inputs
         start = {"temperature": temperature} if soft else None
