@@ -75,6 +75,9 @@ def _data_to_device(model: Model, data: PyTree, dtype: np.dtype) -> PyTree:
 def _grouped(rows: Rows, groups: Any, weights: Any) -> Rows:
     """Tie rows together. Without `groups`, each row is one."""
     units = number_groups(np.arange(rows.size) if groups is None else groups, rows.size, np.dtype(rows.dtype))
+    if trees.is_traced(rows.data):
+        # XLA would spend minutes folding sums of large constants.
+        units = jax.lax.optimization_barrier(units)
     if weights is None:
         return dataclasses.replace(rows, units=units)
     weights, count = as_array(weights, "weights"), len(units.weights)
@@ -98,7 +101,7 @@ def _in_lanes(
     data, dtype = _prepared(model, data, kept)
     count_rows(data)
     packing = sequences.pack(extent, *latent.lane_costs(data))
-    sources, weights, lanes, units = packing.arrange(weights.astype(dtype))
+    sources, weights, lanes, units = (packing.on_device() if trees.is_traced(data) else packing).arrange(weights.astype(dtype))
     if labels is not None:
         labels = _as_labels(extent.join(labels, "labels"), extent.size, model.latent.num_values)
     if latent.lags:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxem import trees
 from jaxem.arrays import as_array, count_rows
@@ -92,14 +93,19 @@ class Packing(NamedTuple):
     shape: tuple[int, int]
     cut: bool
 
+    def on_device(self) -> "Packing":
+        """Return the packing for a traced program, which then works out the lanes. XLA folds large constants slowly."""
+        return self._replace(begins=lax.optimization_barrier(jnp.asarray(self.begins)))
+
     def arrange(self, weights: Any) -> tuple[Any, Any, Lanes, Units]:
         """Return the user's row and the weight of each place in the lanes, and how they hang together."""
         (length, count), lengths = self.shape, self.extent.lengths
-        places = (np.arange(length, dtype=np.int32)[:, None] + length * np.arange(count, dtype=np.int32)).ravel()
+        xp = _namespace(self.begins)
+        places = (xp.arange(length, dtype=np.int32)[:, None] + length * xp.arange(count, dtype=np.int32)[None]).ravel()
         owners, steps = _locate(self.begins, places)
-        real = steps < lengths[owners]
+        real = steps < pick(lengths, owners)
         steps *= real
-        sources = self.extent.starts.astype(np.int32)[owners] * real + steps
+        sources = pick(self.extent.starts.astype(np.int32), owners) * real + steps
         # Spare units, of no weight, keep the number of sequences out of the compiled shapes.
         units = _namespace(weights).pad(weights, (0, _bucket(len(lengths) + 1, 1) - len(lengths)))
         owners = _namespace(real).where(real, owners, len(units) - 1)

@@ -24,8 +24,8 @@ def as_accelerator():
 def test_memory_at_full_size(work, unoptimized):
     start = work._replace(n=1).simulate()[1]
     shape = (work.sequences, work.n, work.d) if work.sequences else (work.n, work.d)
-    step = jax.jit(lambda x: jaxem.step(work.model(), start, x))
-    used = step.lower(jax.ShapeDtypeStruct(shape, np.float32)).compile().memory_analysis().temp_size_in_bytes
+    step = jax.jit(lambda x, start: jaxem.step(work.model(), start, x))
+    used = step.lower(jax.ShapeDtypeStruct(shape, np.float32), start).compile().memory_analysis().temp_size_in_bytes
     # A chain keeps a few tables of T × K. A mixture keeps nothing that grows with the rows.
     assert used < (8 * 4 * work.sequences * work.n * work.k if work.sequences else 200e6)
 
