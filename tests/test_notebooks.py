@@ -9,6 +9,8 @@ import nbformat
 import pytest
 
 NOTEBOOKS = sorted((Path(__file__).resolve().parents[1] / "notebooks").glob("*.ipynb"))
+# The others spend their time compiling.
+HEAVY = {"differentiable_layer", "large_data"}
 pytestmark = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
 
@@ -29,5 +31,7 @@ def test_runs_without_a_warning(path, tmp_path):
     # Without a screen, showing a figure warns.
     command = [sys.executable, "-W", "error::UserWarning", "-W", "ignore:FigureCanvasAgg", script]
     environment = {**os.environ, "MPLBACKEND": "Agg"}
+    if path.stem not in HEAVY:
+        environment["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=280)
     assert done.returncode == 0, done.stdout + done.stderr

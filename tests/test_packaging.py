@@ -38,6 +38,7 @@ assert not hasattr(jaxem, "plots")
 jax.config.update("jax_num_cpu_devices", 3)
 assert len(jax.devices("cpu")) == 3
 
+assert callable(jaxem.plot.convergence)
 assert jaxem.sklearn.KMeans.__module__.startswith("jaxem")
 """
 
