@@ -81,6 +81,21 @@ def test_sound_models_pass(model, note):
     assert {each.kind for each in report.notes} - {"speed"} == {note} - {None}
 
 
+@pytest.mark.parametrize("factor", [1, 1.05])
+def test_a_slow_exact_step_is_not_a_wrong_one(rng, factor):
+    def expect(variance, x):
+        share = variance / (variance + 1)
+        return norm.logpdf(x, 0, jnp.sqrt(variance + 1)), (1.0, (share * x) ** 2 + share)
+
+    model = jaxem.Model(
+        lambda variance, x, z: norm.logpdf(z, 0, jnp.sqrt(variance)) + norm.logpdf(x, z),
+        jaxem.Exact(expect),
+        constraints=constraints.positive,
+        maximize=lambda variance, stats: factor * stats[1] / stats[0],
+    )
+    assert jaxem.check_model(model, 1.0, 1.1 * rng.normal(size=200)).ok == (factor == 1)
+
+
 def test_what_slows_a_model_down_is_a_note():
     def log_joint(params, x, z):
         return jnp.log(params["weights"][z]) + cauchy.logpdf(x, params["means"][z], params["scales"][z])

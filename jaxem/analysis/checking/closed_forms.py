@@ -18,6 +18,7 @@ from jaxem.engine.maximization import closed_form, plan
 from jaxem.engine.problem import Problem
 from jaxem.engine.surrogate import q_gain_and_gradient, squared_scores
 from jaxem.form import Params
+from jaxem.latents.exact import Exact
 
 # In standard deviations of one row's estimate, as `tol` is.
 _NEAR = 2e-3
@@ -50,7 +51,9 @@ def check_closed_form(problem: Problem, params: Params) -> Iterator[Finding]:
     if finding is not None and problem.model.log_prior is not None:
         other = _follow(problem, params)
         finding = other if other is None or not other.fault else finding
-    if finding is not None and (finding.fault or problem.model.form is None):
+    # Partial steps are by design in a form, and for an exact E-step, whose Q is the likelihood itself.
+    expected = problem.model.form is not None or isinstance(problem.model.latent, Exact)
+    if finding is not None and (finding.fault or not expected):
         yield finding
 
 
@@ -75,7 +78,9 @@ def _follow(problem: Problem, start: Params) -> Finding | None:
         if gap > _NEAR:
             first_ratio, partial = first_ratio or ratio, short
             # A partial step shrinks with the way that is left. A wrong one comes to rest short of the maximum.
-            if ratio > (100 if count < _MOST_STEPS else 4 * first_ratio):
+            limit = 100 if count < _MOST_STEPS else 4 * first_ratio
+            # For an exact E-step, the way that is left is that of the whole fit, which may be slow.
+            if ratio > (1e4 if isinstance(problem.model.latent, Exact) else limit):
                 symptom = f"maximize does not maximize Q: it comes to rest where Q still rises along {short}"
                 return _blame(problem, params, step, symptom)
         elif count >= _FEWEST_STEPS:
