@@ -26,7 +26,7 @@ def axes_or_new(ax: Axes | None, *, wide: bool = False) -> Axes:
 def with_legend(ax: Axes, **placement: Any) -> Axes:
     """Add a legend, if it has a few entries."""
     if 0 < len(ax.get_legend_handles_labels()[0]) <= _MOST_IN_LEGEND:
-        ax.legend(fontsize="small", **{"loc": "best"} | placement)
+        ax.legend(fontsize="small", **placement)
     return ax
 
 
