@@ -24,9 +24,11 @@ from jaxem.latents.markov.chain import MarkovChain
 from jaxem.latents.monte_carlo import MonteCarlo
 from jaxem.latents.quadrature import Laplace, Quadrature
 from jaxem.model import Model
+from jaxem.scale.stream import Chunk, Stream
 from jaxem.storage import load, save
 
 __all__ = [
+    "Chunk",
     "Discrete",
     "Exact",
     "FitWarning",
@@ -45,6 +47,7 @@ __all__ = [
     "Setting",
     "Statistics",
     "Status",
+    "Stream",
     "aic",
     "bic",
     "bootstrap",

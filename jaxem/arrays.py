@@ -36,6 +36,15 @@ def as_array(value: Any, argument: str) -> HostOrDevice:
     return array
 
 
+def as_arrays(data: Any) -> PyTree:
+    """Return the data with an array at every leaf."""
+    named = trees.by_path(data, is_leaf=trees.is_numbers)
+    if not named:
+        raise ValueError("data has no rows: it holds no array.")
+    arrays = [as_array(leaf, trees.name("data", path)) for path, leaf in named.items()]
+    return jax.tree.unflatten(jax.tree.structure(data, is_leaf=trees.is_numbers), arrays)
+
+
 def _as_numpy(value: Any, argument: str) -> np.ndarray:
     try:
         array = np.asarray(value)
@@ -78,8 +87,34 @@ def count_rows(data: PyTree) -> int:
     return sizes.pop()
 
 
-def to_device(array: HostOrDevice, dtype: np.dtype, keep_integers: bool = False) -> Array:
-    """Return the array on the device, as `dtype` unless it holds integers to be kept."""
+def shaped(value: Any, argument: str, shape: tuple[int, ...], like: str = "the rows of data") -> HostOrDevice:
+    """Return an array, and refuse any other shape."""
+    array = as_array(value, argument)
+    if array.shape != shape:
+        raise ValueError(f"{argument} must have shape {shape}, to match {like}, but has {array.shape}.")
+    return array
+
+
+def as_labels(value: Any, size: int, num_values: int) -> HostOrDevice:
+    """Return one integer a row, and refuse those that are not a value of the latent."""
+    labels = shaped(value, "labels", (size,))
+    if trees.is_traced(labels):
+        return jnp.nan_to_num(labels, nan=-1).astype(jnp.int32)
+    # Labels that several processes share stay where they are.
+    xp: Any = jnp if isinstance(labels, Array) and not labels.is_fully_addressable else np
+    known = xp.nan_to_num(xp.asarray(labels, float), nan=-1)
+    wrong = (known != xp.round(known)) | (known < -1) | (known >= num_values)
+    if wrong.any():
+        row = int(xp.argmax(wrong))
+        raise ValueError(
+            f"labels must be integers from 0 to {num_values - 1}, or -1 where unknown, "
+            f"but row {row} has {float(known[row]):g}."
+        )
+    return known.astype(np.int32)
+
+
+def device_dtype(array: HostOrDevice, dtype: np.dtype, keep_integers: bool) -> np.dtype:
+    """Return `dtype`, unless the array holds integers to be kept."""
     if keep_integers and array.dtype == bool:
         dtype = array.dtype
     elif keep_integers and jnp.issubdtype(array.dtype, jnp.integer):
@@ -89,10 +124,20 @@ def to_device(array: HostOrDevice, dtype: np.dtype, keep_integers: bool = False)
         unchecked = isinstance(array, Array) or np.can_cast(array.dtype, wanted)
         if unchecked or limits.min <= int(array.min()) <= int(array.max()) <= limits.max:
             dtype = wanted
-    if isinstance(array, Array):
-        return array if array.dtype == dtype else array.astype(dtype)
+    return dtype
+
+
+def converted(array: HostOrDevice, dtype: np.dtype, keep_integers: bool = False) -> HostOrDevice:
+    """Return the array in its `device_dtype`, where it is."""
+    dtype = device_dtype(array, dtype, keep_integers)
     with np.errstate(over="ignore"):
-        return jax.device_put(array.astype(dtype, copy=False))
+        return array if array.dtype == dtype else array.astype(dtype)
+
+
+def to_device(array: HostOrDevice, dtype: np.dtype, keep_integers: bool = False) -> Array:
+    """Return the array on the device, as `dtype` unless it holds integers to be kept."""
+    array = converted(array, dtype, keep_integers)
+    return array if isinstance(array, Array) else jax.device_put(array)
 
 
 def check_narrowing(array: np.ndarray, argument: str, names: Any, weights: Any) -> None:

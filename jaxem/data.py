@@ -1,18 +1,33 @@
 """From the data and what the user says about it to rows on the device."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxem import sequences, trees
-from jaxem.arrays import HostOrDevice, arithmetic_dtype, as_array, check_narrowing, count_rows, to_device
-from jaxem.latents.discrete import Discrete, Enumerated
+from jaxem.annotations import refuse_meaningless
+from jaxem.arrays import (
+    arithmetic_dtype,
+    as_array,
+    as_arrays,
+    as_labels,
+    check_narrowing,
+    converted,
+    count_rows,
+    shaped,
+    to_device,
+)
+from jaxem.latents.discrete import Discrete
 from jaxem.latents.latent import Sequential
+from jaxem.latents.markov.chain import MarkovChain
 from jaxem.model import Model
 from jaxem.rows import Rows, outcomes, with_outcomes
+from jaxem.scale import streamed
+from jaxem.scale.sharded import Sharded, everywhere, find_shards
+from jaxem.scale.stream import Stream, in_slices, is_large_file
 from jaxem.sequences import Packing
 from jaxem.trees import PyTree
 from jaxem.units import number_groups
@@ -27,49 +42,85 @@ def as_rows(
     lengths: Any = None,
     groups: Any = None,
     posterior: Any = None,
+    devices: Any = None,
 ) -> tuple[Rows, Packing | None]:
-    """Check the shapes and types of the user's arrays, and put them on the device. Sequences go into lanes."""
+    """Check the shapes and types of the user's arrays, and put them on the devices. Sequences go into lanes."""
     latent = model.latent
-    if labels is not None and not isinstance(latent, Enumerated):
-        raise ValueError("labels has no meaning here: this model's latent is not discrete.")
+    refuse_meaningless(model, labels=labels, lengths=lengths, groups=groups)
+    grouped = groups is not None or (isinstance(latent, Discrete) and latent.log_latent is not None)
+    if isinstance(data, Stream):
+        beside = {"weights": weights, "labels": labels, "lengths": lengths}
+        _refuse_stream(model, beside, grouped=grouped, spread=devices is not None)
+        rows, packing = streamed.open_stream(model, data)
+        return _with_posterior(rows, posterior, latent.num_values), packing
+    shards = find_shards(data, devices)
     if isinstance(latent, Sequential):
-        if groups is not None:
-            raise ValueError("groups has no meaning for a sequence model. Mark the sequences with lengths.")
-        return _in_lanes(model, latent, data, weights, labels, lengths)
-    if lengths is not None:
-        raise ValueError("lengths has no meaning here: this model's rows are not the steps of sequences.")
+        rows, packing = _in_lanes(model, latent, *everywhere((data, weights, labels, lengths)))
+        return _placed(rows, shards), packing
+    on_file = streamed.can_open() and is_large_file(data) and not trees.is_traced((weights, labels))
+    if on_file and shards is None and not grouped:
+        size = count_rows(data)
+        weights, labels = (
+            None if value is None else shaped(value, name, (size,))
+            for name, value in (("weights", weights), ("labels", labels))
+        )
+        return as_rows(model, in_slices(data, weights, labels), posterior=posterior)
 
     data, dtype = _prepared(model, data, weights)
-    size = count_rows(data)
-    rows = Rows(_data_to_device(model, data, dtype), dtype=dtype)
+    rows, size = Rows(data, dtype=dtype), count_rows(data)
     if labels is not None:
-        rows = dataclasses.replace(rows, labels=jax.device_put(_as_labels(labels, size, latent.num_values)))
-    if posterior is not None:
-        posterior = _shaped(posterior, "posterior", (size, latent.num_values))
-        rows = dataclasses.replace(rows, posterior=to_device(posterior[..., None], dtype))
-    if groups is not None or (isinstance(latent, Discrete) and latent.log_latent is not None):
-        return _grouped(rows, groups, weights), None
-    if weights is not None:
-        rows = dataclasses.replace(rows, weights=to_device(_shaped(weights, "weights", (size,)), dtype))
-    return rows, None
+        rows = dataclasses.replace(rows, labels=as_labels(labels, size, latent.num_values))  # type: ignore[arg-type]
+    if grouped:
+        rows = _grouped(rows, *everywhere((groups, weights)))
+    elif weights is not None:
+        rows = dataclasses.replace(rows, weights=converted(shaped(weights, "weights", (size,)), dtype))  # type: ignore[arg-type]
+    return _with_posterior(_placed(rows, shards), posterior, latent.num_values), None
+
+
+def _refuse_stream(model: Model, beside: dict[str, Any], *, grouped: bool, spread: bool) -> None:
+    for name, value in beside.items():
+        if trees.is_traced(value):
+            raise ValueError(f"{name} is traced, but a Stream has no derivative in its data or its weights.")
+        if value is not None:
+            raise ValueError(f"{name} cannot go beside a Stream. Let read(i) return jaxem.Chunk(data, {name}=...).")
+    if grouped:
+        raise ValueError("data is a Stream, but groups need their rows in memory.")
+    if spread:
+        raise ValueError("data is a Stream, which is fitted on one device. Leave devices out.")
+    if isinstance(model.latent, Sequential) and not isinstance(model.latent, MarkovChain):
+        raise ValueError(f"data is a Stream, but {type(model.latent).__name__} needs its sequences in memory.")
 
 
 def _prepared(model: Model, data: Any, weights: Any) -> tuple[PyTree, np.dtype]:
-    named = trees.by_path(data, is_leaf=trees.is_numbers)
-    arrays = [as_array(leaf, trees.name("data", path)) for path, leaf in named.items()]
-    if not arrays:
-        raise ValueError("data has no rows: it holds no array.")
+    """Return the data in the shape and the types that the model takes, and the type of the arithmetic."""
+    named, data = trees.by_path(data, is_leaf=trees.is_numbers), as_arrays(data)
+    arrays = jax.tree.leaves(data)
     dtype = arithmetic_dtype(arrays)
     kept = None if weights is None or trees.is_traced(weights) else weights
     for (path, leaf), array in zip(named.items(), arrays, strict=True):
         if isinstance(array, np.ndarray) and array.ndim and array.size and dtype == np.float32:
             check_narrowing(array, trees.name("data", path), getattr(leaf, "columns", None), kept)
-    data = jax.tree.unflatten(jax.tree.structure(data, is_leaf=trees.is_numbers), arrays)
-    return data if model.prepare is None else model.prepare(data), dtype
+    data = data if model.prepare is None else model.prepare(data)
+    count_rows(data)
+    return jax.tree.map(lambda leaf: converted(leaf, dtype, keep_integers=model.prepare is None), data), dtype
 
 
-def _data_to_device(model: Model, data: PyTree, dtype: np.dtype) -> PyTree:
-    return jax.tree.map(lambda leaf: to_device(leaf, dtype, keep_integers=model.prepare is None), data)
+def _placed(rows: Rows, shards: Sharded | None) -> Rows:
+    """Put the rows on the device, or spread them. Those that a latent ties together are read whole, and unpadded."""
+    if shards is None:
+        return jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array) else jax.device_put(leaf), rows)
+    put = functools.partial(shards.put, pad=rows.units is None)
+    data, labels = jax.tree.map(put, (rows.data, rows.labels))
+    weights = None if rows.weights is None else put(rows.weights, blank=True)
+    rows, layout = rows.with_columns((data, weights, labels, None, None)), dataclasses.replace(shards, size=rows.size)
+    return dataclasses.replace(rows, layout=layout)
+
+
+def _with_posterior(rows: Rows, posterior: Any, num_values: int) -> Rows:
+    if posterior is None:
+        return rows
+    posterior = shaped(posterior, "posterior", (rows.size, num_values))
+    return dataclasses.replace(rows, posterior=to_device(posterior[..., None], np.dtype(rows.dtype)))
 
 
 def _grouped(rows: Rows, groups: Any, weights: Any) -> Rows:
@@ -85,7 +136,7 @@ def _grouped(rows: Rows, groups: Any, weights: Any) -> Rows:
         own = to_device(weights, np.dtype(rows.dtype))
         weights = own[units.owners]
     else:
-        weights = to_device(_shaped(weights, "weights", (rows.size,)), np.dtype(rows.dtype))
+        weights = to_device(shaped(weights, "weights", (rows.size,)), np.dtype(rows.dtype))
         own = (units.total(weights) > 0).astype(rows.dtype)
     return dataclasses.replace(rows, weights=weights, units=dataclasses.replace(units, weights=own))
 
@@ -95,40 +146,16 @@ def _in_lanes(
 ) -> tuple[Rows, Packing]:
     data, extent = sequences.measure(data, lengths)
     count = len(extent.lengths)
-    weights = np.ones(count) if weights is None else _shaped(weights, "weights", (count,), "the sequences")
+    weights = np.ones(count) if weights is None else shaped(weights, "weights", (count,), "the sequences")
     tame = not trees.is_traced(weights) and bool(np.all(weights))
     kept = None if tame or trees.is_traced((weights, extent.lengths)) else np.repeat(weights, extent.lengths)
     data, dtype = _prepared(model, data, kept)
-    count_rows(data)
     packing = sequences.pack(extent, *latent.lane_costs(data))
     sources, weights, lanes, units = (packing.on_device() if trees.is_traced(data) else packing).arrange(weights.astype(dtype))
     if labels is not None:
-        labels = _as_labels(extent.join(labels, "labels"), extent.size, model.latent.num_values)
+        labels = as_labels(extent.join(labels, "labels"), extent.size, model.latent.num_values)
     if latent.lags:
-        data = with_outcomes(data, extent.windows(outcomes(data), latent.lags))
+        windows = extent.windows(outcomes(data), latent.lags)
+        data = with_outcomes(data, jax.tree.map(lambda leaf: converted(leaf, dtype), windows))
     data, labels = sequences.pick((data, labels), sources)
-    weights, labels, lanes, units = jax.device_put((weights, labels, lanes, units))
-    data = _data_to_device(model, data, dtype)
     return Rows(data, weights, labels, lanes=lanes, units=units, tame=tame, dtype=dtype), packing
-
-
-def _shaped(value: Any, argument: str, shape: tuple[int, ...], like: str = "the rows of data") -> HostOrDevice:
-    array = as_array(value, argument)
-    if array.shape != shape:
-        raise ValueError(f"{argument} must have shape {shape}, to match {like}, but has {array.shape}.")
-    return array
-
-
-def _as_labels(value: Any, size: int, num_values: int) -> HostOrDevice:
-    labels = _shaped(value, "labels", (size,))
-    if trees.is_traced(labels):
-        return jnp.nan_to_num(labels, nan=-1).astype(jnp.int32)
-    known = np.nan_to_num(np.asarray(labels, np.float64), nan=-1)
-    wrong = (known != np.round(known)) | (known < -1) | (known >= num_values)
-    if wrong.any():
-        row = np.argmax(wrong)
-        raise ValueError(
-            f"labels must be integers from 0 to {num_values - 1}, or -1 where unknown, "
-            f"but row {row} has {known[row]:g}."
-        )
-    return known.astype(np.int32)

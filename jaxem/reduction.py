@@ -10,9 +10,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxem import trees
-from jaxem.rows import Rows, as_matrix
+from jaxem.parts import collected, compensated, gather, map_parts, sum_over, sum_parts, take
+from jaxem.rows import Part, Rows, as_matrix
 from jaxem.tracing import differentiated_as, written_out
 from jaxem.trees import PyTree
+
+__all__ = ["Block", "block_size", "compensated", "map_blocks", "sum_blocks", "take", "weighted", "whole"]
 
 T = TypeVar("T")
 
@@ -46,55 +49,44 @@ def block_size(num_rows: int, width: int, least: int = 0) -> int:
         size = min(_LONG, max((1 << 16) // width // 64 * 64, least))
     else:
         size = min(_LONG, 1 << max((1 << 21) // width, 16).bit_length() - 1)
-    num_blocks = -(-num_rows // size)
-    # Even blocks keep the overlap of the last one small; a multiple of 16 fills the vector lanes.
-    return min(num_rows, -(-num_rows // (16 * num_blocks)) * 16)
+    return _even(num_rows, size)
 
 
 def sum_blocks(function: Callable[[Block], T], rows: Rows, size: int) -> T:
     """Return the sum of `function` over blocks of `size` rows, compensated so that it does not drift."""
-    if size >= rows.size:
-        return function(whole(rows))
-    visit, pieces = _visitor(function, rows, _in_whole_tiles(rows, size))
+    stand_in = _stand_in(rows)
 
-    def add(carry: tuple[T, T], piece: PyTree) -> tuple[tuple[T, T], None]:
-        return compensated(carry, visit(piece)), None
+    def of_part(part: Part) -> T:
+        if size >= part.rows.size:
+            return function(_as_block(part.rows, stand_in, part.positions, 0))
+        return sum_over(*_visitor(function, part, _fitted(rows, part, size), stand_in))
 
-    zeros = trees.zeros_like(jax.eval_shape(visit, jax.tree.map(lambda leaf: leaf[0], pieces)))
-    return lax.scan(add, (zeros, zeros), pieces)[0][0]
-
-
-def compensated(running: tuple[T, T], addend: T) -> tuple[T, T]:
-    """Add to a running total and what rounding has cost it so far (Kahan, 1965)."""
-    total, lost = running
-    term = jax.tree.map(jnp.add, addend, lost)
-    updated = jax.tree.map(jnp.add, total, term)
-    return updated, lax.stop_gradient(jax.tree.map(_rounded_off, total, term, updated))
+    return sum_parts(of_part, rows, size)
 
 
 def map_blocks(function: Callable[[Block], T], rows: Rows, size: int) -> T:
     """Return the results of `function`, which has rows or tiles on axis 0, for all rows."""
-    if size >= rows.size:
-        return function(whole(rows))
-    size = _in_whole_tiles(rows, size)
-    visit, pieces = _visitor(function, rows, size)
+    stand_in = _stand_in(rows)
 
-    def join(stacked: Array) -> Array:
-        if rows.size % size == 0:
-            return stacked.reshape(-1, *stacked.shape[2:])
-        head = stacked[:-1].reshape(-1, *stacked.shape[2:])
-        return jnp.concatenate([head, stacked[-1, len(head) - rows.size :]])
+    def of_part(part: Part) -> T:
+        if size >= part.rows.size:
+            return function(_as_block(part.rows, stand_in, part.positions, 0))
+        fitted = _fitted(rows, part, size)
 
-    return jax.tree.map(join, lax.map(visit, pieces))
+        def join(stacked: Array) -> Array:
+            if part.rows.size % fitted == 0:
+                return stacked.reshape(-1, *stacked.shape[2:])
+            head = stacked[:-1].reshape(-1, *stacked.shape[2:])
+            return jnp.concatenate([head, stacked[-1, len(head) - part.rows.size :]])
 
+        return jax.tree.map(join, lax.map(*_visitor(function, part, fitted, stand_in)))
 
-def take(rows: Rows, pick: Callable[[Array], Array]) -> Rows:
-    """Apply `pick` to every array that has one entry a row."""
-    return _with_columns(rows, jax.tree.map(pick, _columns(rows)))
+    return map_parts(of_part, rows, size)
 
 
 def whole(rows: Rows) -> Block:
     """Return all rows as one block."""
+    rows = collected(rows)
     return _as_block(rows, _stand_in(rows), jnp.arange(rows.size), 0)
 
 
@@ -103,31 +95,26 @@ def weighted(values: Array, weights: Array) -> Array:
     return weights * jnp.where((weights != 0) | jnp.isfinite(values), values, 0)
 
 
-def _in_whole_tiles(rows: Rows, size: int) -> int:
-    """Return a block size near `size` that divides the lanes evenly."""
+def _fitted(rows: Rows, part: Part, size: int) -> int:
+    """Return a block size near `size` that divides the lanes evenly, or else nearly divides the part."""
     if rows.num_lanes == 1:
-        return size
-    length = rows.size // rows.num_lanes
+        return size if rows.layout is None else min(size, _even(part.rows.size, size))
+    length = part.rows.size // rows.num_lanes
     return rows.num_lanes * next(n for n in range(max(size // rows.num_lanes, 1), 0, -1) if length % n == 0)
 
 
-def _columns(rows: Rows) -> PyTree:
-    return rows.data, rows.weights, rows.labels, rows.posterior, rows.extras
+def _even(num_rows: int, size: int) -> int:
+    """Even blocks keep the overlap of the last one small; a multiple of 16 fills the vector lanes."""
+    num_blocks = -(-num_rows // size)
+    return min(num_rows, -(-num_rows // (16 * num_blocks)) * 16)
 
 
-def _with_columns(rows: Rows, columns: PyTree) -> Rows:
-    data, weights, labels, posterior, extras = columns
-    return dataclasses.replace(rows, data=data, weights=weights, labels=labels, posterior=posterior, extras=extras)
-
-
-def _rounded_off(total: Array, term: Array, updated: Array) -> Array:
-    return jnp.where(jnp.isfinite(updated), term - (updated - total), 0)
-
-
-def _visitor(function: Callable[[Block], T], rows: Rows, size: int) -> tuple[Callable[[PyTree], T], PyTree]:
+def _visitor(
+    function: Callable[[Block], T], part: Part, size: int, stand_in: PyTree
+) -> tuple[Callable[[PyTree], T], PyTree]:
     """Return a function of one piece, and the pieces to scan it over. The last block overlaps its neighbour."""
+    rows, first = part.rows, part.number * part.rows.size
     num_blocks = -(-rows.size // size)
-    stand_in = _stand_in(rows)
 
     def stack(leaf: Array) -> Array:
         if rows.size % size:
@@ -141,16 +128,16 @@ def _visitor(function: Callable[[Block], T], rows: Rows, size: int) -> tuple[Cal
     def visit(piece: PyTree) -> T:
         index, stacked = piece
         start = jnp.minimum(index * size, rows.size - size)
-        sliced = jax.tree.map(functools.partial(cut, start), _columns(rows))
+        sliced = jax.tree.map(functools.partial(cut, start), rows.columns)
         # Slicing in place needs no copy of the data, but its transpose would write all N rows for every block.
-        block = _with_columns(rows, differentiated_as(sliced, stacked))
-        taken = _as_block(block, stand_in, start + jnp.arange(size), index * size)
+        block = rows.with_columns(differentiated_as(sliced, stacked))
+        taken = _as_block(block, stand_in, first + start + jnp.arange(size), first + index * size)
         if size > _LONG and jax.default_backend() == "cpu":
             # A loop over rows is not vectorized if the slice is fused into it.
             taken = taken._replace(rows=take(taken.rows, written_out))
         return function(taken)
 
-    pieces = jnp.arange(num_blocks), jax.tree.map(stack, _columns(rows))
+    pieces = jnp.arange(num_blocks), jax.tree.map(stack, rows.columns)
     return jax.checkpoint(visit, prevent_cse=False), pieces
 
 
@@ -158,8 +145,7 @@ def _stand_in(rows: Rows) -> PyTree:
     """Return an observation that has weight, if some may have none."""
     if rows.weights is None or rows.tame:
         return None
-    heaviest = jnp.argmax(rows.weights)
-    return jax.tree.map(lambda leaf: leaf[heaviest], rows.data)
+    return jax.tree.map(lambda leaf: leaf[0], gather(rows, jnp.argmax(rows.weights)[None]).data)
 
 
 def _as_block(rows: Rows, stand_in: PyTree, positions: Array, first_new: Array | int) -> Block:

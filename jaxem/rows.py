@@ -1,7 +1,9 @@
 """Observations on the device, with what the user says about each."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +11,8 @@ from jax import Array
 
 from jaxem.trees import PyTree
 from jaxem.units import Units
+
+T = TypeVar("T")
 
 
 @jax.tree_util.register_dataclass
@@ -25,6 +29,60 @@ class Lanes:
     cut: bool = field(metadata={"static": True})
 
 
+class Part(NamedTuple):
+    """Consecutive rows that lie together on one device. Padding at the end of the data has no weight.
+
+    Attributes:
+        number: how many parts come before it. They all have its size.
+    """
+
+    rows: "Rows"
+    number: Array | int
+
+    @property
+    def positions(self) -> Array:
+        """The place of each row in the data."""
+        return self.number * self.rows.size + jnp.arange(self.rows.size)
+
+
+class Layout:
+    """Where rows lie that are not all on one device: in shards on several, or in a stream on the host.
+
+    The arrays of such `Rows` may be longer or shorter than the data, so only the reduction can read them all.
+
+    Attributes:
+        size: the number of rows.
+        resident: whether all rows are in the devices' memory.
+    """
+
+    size: int
+    resident: bool
+
+    def sum(self, function: Callable[[Part], T], rows: "Rows", block: int) -> T:
+        """Return the sum of `function` over the parts, which are best made of whole blocks of so many rows."""
+        raise NotImplementedError
+
+    def stack(self, function: Callable[[Part], T], rows: "Rows", block: int) -> T:
+        """Return `function` of each part, on a new axis 0."""
+        raise NotImplementedError
+
+    def collect(self, rows: "Rows") -> "Rows":
+        """Return the rows as plain arrays."""
+        raise NotImplementedError
+
+    def transformed(self, rows: "Rows", function: Callable[[PyTree], PyTree]) -> "Rows":
+        """Return the rows with `function`, of any number of them, applied to their data."""
+        return replace(rows, data=function(rows.data))
+
+    def on_host(self, rows: "Rows") -> Iterator[tuple[str, "Rows"]]:
+        """Yield the rows as the user knows them, each lot after the words that lead a message about it."""
+        raise NotImplementedError
+
+    def place(self, row: int) -> str:
+        """Name a row for the user."""
+        return f"row {row}"
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Rows:
@@ -39,6 +97,7 @@ class Rows:
         posterior: tiles of probabilities that stand in for the E-step's.
         extras: any other arrays, or tiles, to be cut into blocks along with the data.
         lanes, units: how the rows hang together. These are of the whole data, even in a block.
+        layout: where the rows lie, if not on one device.
         origin: one observation, subtracted from each as it is read.
         tame: whether the rows of no weight are known to be copies of others, or there are none.
         gaps: a bound on the missing entries of one row; None if only the running program can know.
@@ -52,6 +111,7 @@ class Rows:
     extras: PyTree = None
     lanes: Lanes | None = None
     units: Units | None = None
+    layout: Layout | None = None
     origin: PyTree = None
     tame: bool = field(default=False, metadata={"static": True})
     gaps: int | None = field(default=None, metadata={"static": True})
@@ -60,12 +120,12 @@ class Rows:
     @property
     def size(self) -> int:
         """The number of observations."""
-        return jax.tree.leaves(self.data)[0].shape[0]
+        return jax.tree.leaves(self.data)[0].shape[0] if self.layout is None else self.layout.size
 
     @property
     def num_columns(self) -> int:
         """The number of entries in one observation."""
-        return sum(leaf.size for leaf in jax.tree.leaves(self.data)) // self.size
+        return sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(self.data))
 
     @property
     def num_lanes(self) -> int:
@@ -75,7 +135,24 @@ class Rows:
     @property
     def row_weights(self) -> Array:
         """The weights, (N,), whether or not the user gave any."""
-        return jnp.ones(self.size, self.dtype) if self.weights is None else self.weights
+        if self.weights is None:
+            return jnp.ones(self.size, self.dtype)
+        return self.weights if self.layout is None else self.layout.collect(self).row_weights
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether each pass reads the rows anew, so that nothing should be kept for each."""
+        return self.layout is not None and not self.layout.resident
+
+    @property
+    def columns(self) -> PyTree:
+        """Everything that has an entry for each row or tile."""
+        return self.data, self.weights, self.labels, self.posterior, self.extras
+
+    def with_columns(self, columns: PyTree) -> "Rows":
+        """Return other rows of this kind, which lie on one device."""
+        data, weights, labels, posterior, extras = columns
+        return replace(self, data=data, weights=weights, labels=labels, posterior=posterior, extras=extras, layout=None)
 
 
 @jax.tree_util.register_dataclass

@@ -114,14 +114,22 @@ class Packing(NamedTuple):
         return sources, pick(units, owners), lanes, Units(owners, ranks, units, depth_for(len(places)))
 
     def places(self, owners: Any, steps: Any) -> Any:
-        """Return the row in the lanes of each step of each sequence."""
+        """Return the row in the lanes of each step of each sequence. A stream has several sets of lanes."""
         lane, step = divmod(pick(self.begins, owners) + steps, self.shape[0])
-        return step * self.shape[1] + lane
+        piece, lane = divmod(lane, self.shape[1])
+        return (piece * self.shape[0] + step) * self.shape[1] + lane
 
     def restore(self, values: PyTree) -> PyTree:
         """Return values for each place in the lanes, held as the user held the data."""
         places = self.places(*_locate(self.extent.starts, np.arange(self.extent.size)))
         return jax.device_put(self.extent.split(pick(values, places)))
+
+    def totals(self, values: Any) -> Any:
+        """Return each sequence's sum of values for each place in the lanes, where its rows have no `Units`."""
+        lengths, rows = self.extent.lengths, np.arange(self.extent.size, dtype=np.int32)
+        owners, steps = _locate(self.extent.starts, rows)
+        units = Units(owners, rows, np.ones(len(lengths)), depth_for(int(lengths.max())))  # type: ignore[arg-type]
+        return jax.jit(Units.total)(units, pick(values, self.places(owners, steps)))
 
 
 def measure(data: Any, lengths: Any) -> tuple[PyTree, Extent]:
@@ -174,7 +182,7 @@ def pack(extent: Extent, state_size: int, cutting_flops: float) -> Packing:
             )
     elif (longest := _bucket(max(int(extent.lengths.max()), 16), fineness)) <= worth_cutting:
         length = longest * max(size // (most_lanes * longest), 1)
-        begins = _next_fit(extent.lengths, length)
+        begins = next_fit(extent.lengths, length)
         return Packing(extent, begins, (length, _bucket(int(begins[-1]) // length + 1, max(fineness, 2))), False)
     return Packing(extent, extent.starts, (length, -(-size // length)), True)
 
@@ -194,7 +202,7 @@ def only_where(defined: Any, values: PyTree) -> PyTree:
     return jax.tree.map(mask, values)
 
 
-def _next_fit(lengths: np.ndarray, room: int) -> np.ndarray:
+def next_fit(lengths: np.ndarray, room: int) -> np.ndarray:
     """Return where each sequence begins if it goes to a new lane when it does not fit."""
     starts = [0, *lengths.cumsum().tolist()]
     firsts = [0]

@@ -14,6 +14,7 @@ from jaxem.engine.pieces import e_step, q_function
 from jaxem.form import Params
 from jaxem.latents.discrete import Enumerated
 from jaxem.model import Model
+from jaxem.scale.entry import takes_any_data
 
 CRITERIA = ("aic", "bic", "icl")
 
@@ -57,6 +58,7 @@ def check_criterion(criterion: str, model: Model) -> None:
         raise ValueError("icl needs a discrete latent. Use bic.")
 
 
+@takes_any_data
 def score(criterion: str, model: Model, params: Params, data: Any, fixed: Any, annotations: dict[str, Any]) -> Score:
     """Evaluate a criterion by name."""
     check_criterion(criterion, model)

@@ -20,6 +20,7 @@ from jaxem.engine.problem import Problem
 from jaxem.engine.result import FitWarning
 from jaxem.form import Params
 from jaxem.model import Model
+from jaxem.scale.entry import takes_any_data
 from jaxem.tracing import full_precision
 
 # Several square matrices of this side are held at once, and decomposed.
@@ -44,6 +45,7 @@ class _Spread(NamedTuple):
     shortfall: Array
 
 
+@takes_any_data
 def standard_errors(
     model: Model,
     params: Params,
@@ -63,6 +65,7 @@ def standard_errors(
     return _spread(model, params, data, fixed, weights=weights, labels=labels, lengths=lengths, groups=groups).errors
 
 
+@takes_any_data
 def parameter_covariance(
     model: Model,
     params: Params,
@@ -178,7 +181,7 @@ def _warn(spread: _Spread, finite: bool) -> None:
                 f"Standard errors are NaN for {names}: not identified. Hold entries with fixed, or add a prior."
             )
     if causes:
-        warnings.warn(" ".join(causes), FitWarning, stacklevel=4)
+        warnings.warn(" ".join(causes), FitWarning, stacklevel=5)
 
 
 def _names(marks: Params) -> str:

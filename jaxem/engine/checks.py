@@ -18,8 +18,9 @@ from jaxem.engine.problem import Problem
 from jaxem.form import Params
 from jaxem.latents.latent import scalar_from
 from jaxem.model import Model, call_hook
-from jaxem.reduction import take
+from jaxem.parts import gather, leading, on_host, take
 from jaxem.rows import Rows, Survey
+from jaxem.scale.sharded import everywhere
 
 Probe = tuple[Array, dict[str, Array]]
 
@@ -32,13 +33,20 @@ def check_data(model: Model, rows: Rows, survey: Survey) -> None:
     total, moments = jax.device_get((survey.total, (survey.means, survey.variances)))
     if 0 < total < np.inf and all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(moments)):
         return
-    rows = _in_order(rows)
+    for words, lot in on_host(rows):
+        with leading(words):
+            _check_values(_in_order(lot))
+    if total == 0:
+        raise ValueError("weights are all zero, which leaves no rows to fit.")
+    if model.form is not None:
+        raise ValueError(f"data or weights are so large that squares overflow {rows.dtype}. Rescale them.")
+
+
+def _check_values(rows: Rows) -> None:
     weights = np.asarray(rows.row_weights)
     for wrong, rule in ((~np.isfinite(weights), "be finite"), (weights < 0, "not be negative")):
         if wrong.any():
             raise ValueError(f"weights must {rule}, but {_place(rows, wrong.argmax())} has {weights[wrong.argmax()]}.")
-    if not weights.any():
-        raise ValueError("weights are all zero, which leaves no rows to fit.")
     for path, leaf in trees.by_path(rows.data).items():
         infinite = np.isinf(np.asarray(leaf).reshape(rows.size, -1)) & (weights > 0)[:, None]
         if infinite.any():
@@ -47,15 +55,13 @@ def check_data(model: Model, rows: Rows, survey: Survey) -> None:
                 f"{trees.name('data', path)} has an infinite value, or one too large for {rows.dtype}, "
                 f"in {_place(rows, row)}, column {column}. Remove the row, or mark the entry as missing with NaN."
             )
-    if model.form is not None:
-        raise ValueError(f"data or weights are so large that squares overflow {rows.dtype}. Rescale them.")
 
 
 def check_columns(rows: Rows, survey: Survey, *, need_start: bool) -> None:
     """Refuse a column whose variance a form could not hold, or from which no start can be made."""
     samples, variances = jax.device_get((survey.sample, survey.variances))
     parts = jax.tree.leaves(samples), jax.tree.leaves(variances)
-    for (path, leaf), sample, variance in zip(trees.by_path(rows.data).items(), *parts, strict=True):
+    for path, sample, variance in zip(trees.by_path(rows.data), *parts, strict=True):
         name, sample = trees.name("data", path), sample.reshape(len(sample), -1)
         for column in np.flatnonzero(variance.ravel() < 1e8 * np.finfo(rows.dtype).tiny):
             values = sample[~np.isnan(sample[:, column]), column]
@@ -63,8 +69,13 @@ def check_columns(rows: Rows, survey: Survey, *, need_start: bool) -> None:
                 raise ValueError(
                     f"{name} column {column} is so small that its squares underflow {rows.dtype}. Rescale it."
                 )
-            if need_start and not len(values) and np.isnan(np.asarray(leaf).reshape(rows.size, -1)[:, column]).all():
+            if need_start and not len(values) and _is_never_seen(rows, path, int(column)):
                 raise ValueError(f"{name} column {column} is missing in every row. Leave it out.")
+
+
+def _is_never_seen(rows: Rows, path: trees.Path, column: int) -> bool:
+    leaves = (np.asarray(trees.by_path(lot.data)[path]) for _, lot in on_host(rows))
+    return all(np.isnan(leaf.reshape(len(leaf), -1)[:, column]).all() for leaf in leaves)
 
 
 def check_size(shapes: Params, dtype: np.dtype, num_runs: int) -> None:
@@ -168,22 +179,22 @@ def explain(problem: Problem) -> None:
     """Let the model refuse observations outside its support."""
     if problem.model.explain is None:
         return
-    rows = _in_order(problem.rows)
-    data = jax.tree.map(np.asarray, rows.data)
-    if rows.weights is not None:
+    for words, lot in on_host(problem.rows):
+        rows = _in_order(lot)
+        weights = np.asarray(rows.row_weights)
         # Rows of no weight take another's place, so that the rest keep their numbers.
-        weights = np.asarray(rows.weights)
         source = np.where(weights > 0, np.arange(rows.size), weights.argmax())
-        data = jax.tree.map(lambda leaf: leaf[source], data)
-    message = problem.model.explain(data)
-    if message is not None:
-        raise ValueError(message)
+        message = problem.model.explain(jax.tree.map(lambda leaf: np.asarray(leaf)[source], rows.data))  # noqa: B023
+        if message is not None and weights.any():
+            raise ValueError(words + message)
 
 
 def refuse_start(problem: Problem, params: Params, evidence: Array) -> None:
     """Say why the objective is not finite at the start, given each row's or group's weighted log-likelihood there."""
     explain(problem)
-    rows, values = problem.rows, np.asarray(evidence)
+    rows, values = problem.rows, np.asarray(everywhere(evidence))
+    if not rows.is_streamed:
+        _, rows = next(on_host(rows))
     grouped = rows.units is not None and rows.lanes is None
     if not grouped:
         rows = _in_order(dataclasses.replace(rows, extras=values))
@@ -202,7 +213,7 @@ def refuse_start(problem: Problem, params: Params, evidence: Array) -> None:
     )
     if values[row] == -np.inf:
         raise ValueError(f"data is impossible under the start: init gives {where} probability zero.{hint}")
-    if not grouped and any(np.isnan(leaf[row]).any() for leaf in jax.tree.leaves(rows.data)):
+    if not grouped and trees.has_nan(gather(rows, np.array([row])).data):
         hint += " That row of data holds NaN, so log_joint must mask missing entries."
     if problem.model.latent.approximate:
         hint += (
@@ -226,5 +237,5 @@ def _in_order(rows: Rows) -> Rows:
 
 def _place(rows: Rows, row: Any) -> str:
     if rows.lanes is None or rows.units is None:
-        return f"row {row}"
+        return f"row {row}" if rows.layout is None else rows.layout.place(row)
     return f"step {rows.lanes.steps[row, 0]} of sequence {rows.units.owners[row]}"

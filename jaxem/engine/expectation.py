@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jaxem import trees
 from jaxem.engine.paths import fast, on_best_path
+from jaxem.engine.piecewise import infer_by_piece, is_piecewise
 from jaxem.engine.problem import Problem
 from jaxem.engine.scoring import (
     Builder,
@@ -135,6 +136,8 @@ def infer_all(problem: Problem, params: Params, previous: PyTree = None, *, fitt
     """Run the latent's own E-step. A local problem has none: its rows are inferred as they are read."""
     if problem.is_local:
         return Inferred(jnp.zeros((), problem.rows.dtype))
+    if is_piecewise(problem):
+        return infer_by_piece(problem, params, fitting=fitting)
     latent = problem.model.latent
     return with_subject(problem, params, lambda subject: latent.expect(subject, params, previous), fitting=fitting)
 

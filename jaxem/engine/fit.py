@@ -25,8 +25,10 @@ from jaxem.engine.starts import make_starts
 from jaxem.engine.steering import Settings
 from jaxem.form import Params
 from jaxem.model import Model
+from jaxem.scale.entry import takes_any_data
 
 
+@takes_any_data
 def fit(
     model: Model,
     data: Any,
@@ -44,6 +46,7 @@ def fit(
     tol: float | Array | None = None,
     accelerate: bool = True,
     restarts: int = 1,
+    devices: Any = None,
     callback: Callback | None = None,
     progress: bool | None = None,
     checkpoint: FilePath | None = None,
@@ -52,7 +55,7 @@ def fit(
 
     Args:
         model: what to fit; static under `jit`.
-        data: an array or a pytree of arrays, with observations on axis 0.
+        data: an array or a pytree of arrays, with observations on axis 0; or a `Stream`.
         init: the start, used exactly as given. A model with a start of its own fills in what is left out. A
             `Result` continues that fit, with its optimizer state.
         key: the source of all randomness, or a seed. None is a fixed key.
@@ -68,6 +71,7 @@ def fit(
             float32 and 1e-8 in float64. A literal 0 takes exactly `max_steps` textbook steps.
         accelerate: whether to extrapolate. False gives the textbook iterates.
         restarts: the number of runs. The first begins at `init`; the best sound one is returned.
+        devices: how many devices to spread the rows over, or which. By default sharded data stays where it lies.
         callback: called with a `Progress` after every step. In an eager fit, returning True stops it.
         progress: whether to show a bar. By default an eager fit shows one after two seconds.
         checkpoint: a file in which an eager fit keeps its state. The same call, made again, goes on from there.
@@ -79,7 +83,7 @@ def fit(
     require_count("restarts", restarts, least=1, most=10**6)
     if callback is not None and not callable(callback):
         raise ValueError(f"callback must be a function of one argument, but it is {callback!r}.")
-    annotations = {"weights": weights, "labels": labels, "lengths": lengths, "groups": groups}
+    annotations = {"weights": weights, "labels": labels, "lengths": lengths, "groups": groups, "devices": devices}
     problem, given, complete, _ = take_in(
         model, init, data, fixed=fixed, argument="init", num_runs=restarts, **annotations
     )

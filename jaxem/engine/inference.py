@@ -16,14 +16,17 @@ from jaxem.engine import arguments, checks, intake, paths
 from jaxem.engine.coordinates import make_space
 from jaxem.engine.expectation import expect, infer_all, map_posterior
 from jaxem.engine.intake import Intake
+from jaxem.engine.piecewise import is_piecewise
 from jaxem.engine.problem import Problem, summarized
 from jaxem.engine.scoring import with_subject
 from jaxem.form import Params
 from jaxem.latents.discrete import Posterior, first_maximum
 from jaxem.latents.latent import Sequential
 from jaxem.model import Model, accepts, call_hook
+from jaxem.parts import map_parts, sum_parts
 from jaxem.reduction import Block, weighted
-from jaxem.rows import outcomes, with_outcomes
+from jaxem.rows import Part, outcomes, with_outcomes
+from jaxem.scale.entry import takes_any_data
 from jaxem.sequences import only_where, pick
 from jaxem.tracing import full_precision
 from jaxem.trees import PyTree
@@ -39,6 +42,7 @@ class Question(NamedTuple):
     of_rows: RowFunction | None = None
 
 
+@takes_any_data
 def log_likelihood(
     model: Model,
     params: Params,
@@ -57,9 +61,12 @@ def log_likelihood(
     evidence = ask(EVIDENCE, taken)
     if taken.packing is None:
         return evidence
+    if taken.problem.rows.is_streamed:
+        return taken.packing.totals(evidence)
     return jax.device_put(pick(_totals(taken.problem.rows.units, evidence), np.arange(len(taken.packing.begins))))
 
 
+@takes_any_data
 def posterior(
     model: Model, params: Params, data: Any, *, labels: Any = None, lengths: Any = None, groups: Any = None
 ) -> PyTree:
@@ -71,6 +78,7 @@ def posterior(
     return as_held(taken, ask(POSTERIOR, taken))
 
 
+@takes_any_data
 def predict(
     model: Model, params: Params, data: Any, *, labels: Any = None, lengths: Any = None, groups: Any = None
 ) -> PyTree:
@@ -82,6 +90,7 @@ def predict(
     return as_held(taken, ask(Question("mode", _mode), taken))
 
 
+@takes_any_data
 def impute(
     model: Model, params: Params, data: Any, *, labels: Any = None, lengths: Any = None, groups: Any = None
 ) -> PyTree:
@@ -188,7 +197,9 @@ def row_evidence(problem: Problem, params: Params) -> Array:
 @jax.jit
 def total_evidence(problem: Problem, params: Params) -> Array:
     """Return the weighted log-likelihood at the user's parameters."""
-    return row_evidence(problem, params).sum()
+    if not problem.rows.is_streamed:
+        return row_evidence(problem, params).sum()
+    return sum_parts(lambda part: total_evidence(dataclasses.replace(problem, rows=part.rows), params), problem.rows)
 
 
 _totals = jax.jit(Units.total)
@@ -211,6 +222,14 @@ def _answer_on_path(
     question: Question, problem: Problem, params: Params, arguments: tuple[Any, ...]
 ) -> tuple[PyTree, Array]:
     rows = problem.rows
+    if is_piecewise(problem) and question.method is not None:
+
+        def of_piece(part: Part) -> tuple[PyTree, Array]:
+            values, sound = _answer_on_path(question, dataclasses.replace(problem, rows=part.rows), params, arguments)
+            return values, jnp.broadcast_to(sound, part.rows.size)
+
+        values, sound = map_parts(of_piece, rows)
+        return values, sound.all()
     if not problem.is_local and (question.method is not None or not problem.is_enumerated):
         method = getattr(problem.model.latent, question.method or "impute")
         evidence, values = with_subject(problem, params, lambda s: method(s, params, *arguments), fitting=False)

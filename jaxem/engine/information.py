@@ -12,6 +12,7 @@ from jaxem.engine.problem import Problem
 from jaxem.engine.scoring import for_gaps, infer, offsets_of
 from jaxem.engine.surrogate import signed_roots, squared_terms, value_and_grad
 from jaxem.form import Params, Setting, ratio_or, smallest_count
+from jaxem.parts import gather
 from jaxem.reduction import Block, block_size, sum_blocks, whole
 from jaxem.rows import Rows
 from jaxem.tracing import shortcut
@@ -46,12 +47,17 @@ def expanded_information(
 
     wanted = max(_LEAST_ROWS, _ROWS_PER_VALUE * len(sums))
     count = min(rows.size if rows.size <= 4 * wanted else wanted, max(_MOST_NUMBERS // width, 1))
-    subset = whole(_subset(rows, -(-count // _PROBES) * _PROBES))
+    # Picking rows from a stream would take a pass of its own.
+    subset = (
+        problem.sample(min(problem.on_sample().rows.size, _LEAST_ROWS))
+        if rows.is_streamed
+        else whole(_subset(rows, -(-count // _PROBES) * _PROBES))
+    )
     weights, table = read(subset)
     roots = signed_roots(weights * ratio_or(sums[:, :1], weights.sum(1, keepdims=True), 0), subset)
     roots = roots.reshape(len(roots), _PROBES, -1).swapaxes(0, 1)
     probes = jnp.einsum("pkb,fpb->pkf", roots, table.reshape(len(table), _PROBES, -1))
-    if count < rows.size:
+    if count < rows.size or rows.is_streamed:
         size = min(block_size(rows.size, width, least=2048), -(-rows.size // _PROBES))
         probes = shortcut(_stands_for(weights, table, sums), lambda: probes, lambda: sum_blocks(one_probe, rows, size))
 
@@ -72,9 +78,9 @@ def _subset(rows: Rows, count: int) -> Rows:
     steps = np.arange(count)
     jitter = steps**2 * 0.6180339887498949 % 1
     chosen = steps % rows.size if count >= rows.size else ((steps + jitter) * rows.size / count).astype(int)
-    data, weights, labels = jax.tree.map(lambda leaf: leaf[chosen], (rows.data, rows.weights, rows.labels))
+    data, weights, labels = gather(rows, chosen).columns[:3]
     if count > rows.size:
-        weights = jnp.where(steps < rows.size, rows.row_weights[chosen], 0)
+        weights = jnp.where(steps < rows.size, 1 if weights is None else weights, 0).astype(rows.dtype)
     tiles, lanes = np.divmod(chosen, rows.num_lanes)
     posterior = None if rows.posterior is None else rows.posterior[tiles, :, lanes][..., None]
     return Rows(data, weights, labels, posterior, origin=rows.origin, gaps=rows.gaps, dtype=rows.dtype)

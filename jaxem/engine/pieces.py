@@ -21,6 +21,7 @@ from jaxem.latents.discrete import IMPOSSIBLE, Discrete, Posterior
 from jaxem.latents.latent import Term
 from jaxem.model import Model
 from jaxem.reduction import Block, weighted
+from jaxem.scale.entry import takes_any_data
 from jaxem.tracing import full_precision
 
 
@@ -31,6 +32,7 @@ class PosteriorAt(NamedTuple):
     labels: Any = None
 
 
+@takes_any_data
 def step(
     model: Model,
     params: Params,
@@ -50,6 +52,7 @@ def step(
     return _take_step(intake.with_optimizer(problem, optimizer, optimizer_steps), params, None)
 
 
+@takes_any_data
 def e_step(
     model: Model, params: Params, data: Any, *, labels: Any = None, lengths: Any = None, groups: Any = None
 ) -> Array | PosteriorAt:
@@ -61,6 +64,7 @@ def e_step(
     return inference.ask(inference.POSTERIOR, taken) if taken.problem.is_local else PosteriorAt(taken.params, labels)
 
 
+@takes_any_data
 def m_step(
     model: Model,
     params: Params,
@@ -80,6 +84,7 @@ def m_step(
     return _take_step(intake.with_optimizer(taken.problem, optimizer, optimizer_steps), taken.params, anchor)
 
 
+@takes_any_data
 def q_function(
     model: Model,
     params: Params,
@@ -95,6 +100,7 @@ def q_function(
     return _q(taken, anchor) + _log_prior(taken)
 
 
+@takes_any_data
 def lower_bound(
     model: Model,
     params: Params,

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.tree_util import Partial
 
 from jaxem.automatic.expanded import Expanded, ExpandedForm
 from jaxem.engine.coordinates import Space
@@ -106,10 +107,12 @@ class Problem:
         """Return the problem with a known bound on the missing entries of a row."""
         return dataclasses.replace(self, rows=dataclasses.replace(self.rows, gaps=gaps))
 
-    def with_posterior(self, tiles: Array | None) -> "Problem":
-        """Return the problem with each row's posterior known, unless it is None."""
+    def with_posterior(self, tiles: Any) -> "Problem":
+        """Return the problem with each row's posterior known, unless it is None. A stream's may be a function."""
         if tiles is None:
             return self
+        if isinstance(tiles, Partial):
+            tiles = Partial(tiles.func, *tiles.args, self.with_data_of(None))
         return dataclasses.replace(self, rows=dataclasses.replace(self.rows, posterior=tiles))
 
     def with_data_of(self, other: "Problem | None") -> "Problem":

@@ -130,4 +130,4 @@ def warn_of_bad_ending(result: Result, *, expected: Status, components: bool) ->
     if components or causes:
         causes += [f"Components {which} {_FLAGS[flag]}" for flag, which in _flagged(result).items()]
     if causes:
-        warnings.warn(" ".join(causes), FitWarning, stacklevel=3)
+        warnings.warn(" ".join(causes), FitWarning, stacklevel=4)

@@ -18,33 +18,39 @@ from jaxem.form import Params
 from jaxem.latents.latent import Forecast, Sequential
 from jaxem.model import Model
 from jaxem.rows import outcomes, with_outcomes
+from jaxem.scale.entry import takes_any_data
+from jaxem.scale.stream import Stream
 from jaxem.sequences import pick
 from jaxem.tracing import full_precision
 from jaxem.trees import PyTree
 
 
+@takes_any_data
 def filtered(model: Model, params: Params, data: Any, *, labels: Any = None, lengths: Any = None) -> PyTree:
     """Return p(zₜ | x₁, ..., xₜ) for each step: probabilities, or a `Normal`."""
     taken = _take_in(model, params, data, labels, lengths)
     return as_held(taken, ask(Question("filtered"), taken))
 
 
+@takes_any_data
 def pair_posterior(model: Model, params: Params, data: Any, *, labels: Any = None, lengths: Any = None) -> PyTree:
     """Return p(zₜ₋₁, zₜ | x) for each step, (K, K), or for a real z their covariance. A first step has zeros."""
     taken = _take_in(model, params, data, labels, lengths)
     return as_held(taken, ask(Question("pairs"), taken))
 
 
+@takes_any_data
 def sample_posterior(
     model: Model, params: Params, data: Any, key: Array | int, n: int = 1, *, labels: Any = None, lengths: Any = None
 ) -> PyTree:
     """Draw `n` whole paths from p(z | x). A sequence's are (T, n, ...)."""
     arguments.require_count("n", n, least=1, most=2**31 - 1)
-    taken = _take_in(model, params, data, labels, lengths)
+    taken = _take_in(model, params, _in_memory(data), labels, lengths)
     keys = jax.random.split(arguments.typed_key(arguments.as_key(key)), n)
     return as_held(taken, ask(Question("draw"), taken, keys))
 
 
+@takes_any_data
 def forecast(
     model: Model,
     params: Params,
@@ -61,7 +67,7 @@ def forecast(
     rows, after an axis for the sequences if they differ.
     """
     arguments.require_count("horizon", horizon, least=1, most=2**31 - 1)
-    taken = _take_in(model, params, data, labels, lengths)
+    taken = _take_in(model, params, _in_memory(data), labels, lengths)
     assert taken.packing is not None
     extent, rows = taken.packing.extent, taken.problem.rows.data
     if not trees.is_traced(extent.lengths) and not extent.lengths.all():
@@ -70,6 +76,12 @@ def forecast(
     states, last = pick((ask(Question("filtered"), taken), rows), ends)
     ahead = _look_ahead(model, taken.params, states, last, _covariates(given, last, horizon), horizon)
     return jax.tree.map(lambda leaf: leaf[0], ahead) if extent.kind == "single" else ahead
+
+
+def _in_memory(data: Any) -> Any:
+    if isinstance(data, Stream):
+        raise ValueError("data is a Stream, but this function needs its rows in memory. Give it one chunk.")
+    return data
 
 
 def _take_in(model: Model, params: Params, data: Any, labels: Any, lengths: Any) -> Intake:

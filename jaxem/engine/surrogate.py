@@ -108,7 +108,8 @@ def q_gain_and_gradient(
 def with_baseline(problem: Problem, anchor: Params, expectation: Expectation) -> Expectation:
     """Keep the posterior and the remainder's expected scores, if they fit, so that no pass for Q repeats them."""
     rows = problem.with_posterior(expectation.marginals).rows
-    fits = rows.posterior is not None or rows.size * problem.model.latent.num_values <= _MOST_KEPT
+    held = rows.posterior is not None and not rows.is_streamed
+    fits = held or rows.size * problem.model.latent.num_values <= _MOST_KEPT
     if problem.scorer.remainder is None or not problem.is_large or not fits:
         return expectation
 

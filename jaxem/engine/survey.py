@@ -1,7 +1,4 @@
-"""What the engine learns about the data before it fits: moments, missing entries and samples of rows.
-
-Samples are systematic in the running total of the weights, so a weight of 2 draws what a repeated row draws.
-"""
+"""What the engine learns about the data before it fits: moments, missing entries and samples of rows."""
 
 import dataclasses
 import functools
@@ -11,8 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxem.reduction import Block, block_size, map_blocks, sum_blocks, take, whole
-from jaxem.rows import Rows, Survey, as_matrix
+from jaxem.engine.drawing import draw, strata
+from jaxem.parts import gather, stack_parts, sum_parts
+from jaxem.reduction import Block, block_size, map_blocks, sum_blocks, whole
+from jaxem.rows import Part, Rows, Survey, as_matrix
 from jaxem.tracing import full_precision
 from jaxem.trees import PyTree
 
@@ -23,10 +22,9 @@ def take_survey(rows: Rows, num_values: int) -> Survey:
     """Survey the data in one pass. An infinite entry makes its column's mean not finite."""
     size = max(512 if rows.size <= 8192 else 2048, 8 * min(num_values, rows.size))
     if rows.weights is None:
-        chosen = jnp.asarray((_strata(size) * rows.size).astype(np.int32))
+        sample = gather(rows, jnp.asarray((strata(size) * rows.size).astype(np.int32))).data
     else:
-        chosen = _draw(rows.weights, size)
-    sample = jax.tree.map(lambda leaf: leaf[chosen], rows.data)
+        sample = draw(rows, size, sum_parts(lambda part: part.rows.row_weights.sum(), rows)).data
     seen = lax.stop_gradient(as_matrix(sample, rows.dtype))
     # An observed value rather than a mean: a constant column then has a variance of exactly zero.
     pivot = jnp.where(jnp.isnan(seen), -jnp.inf, seen).max(0)
@@ -63,47 +61,43 @@ def _most_gaps(rows: Rows) -> Array:
     def count(block: Block) -> Array:
         return jnp.isnan(as_matrix(block.rows.data, rows.dtype)).sum(1, dtype=jnp.int32)
 
-    return map_blocks(count, rows, block_size(rows.size, rows.num_columns)).max()
+    def most(part: Part) -> Array:
+        return map_blocks(count, part.rows, block_size(part.rows.size, rows.num_columns)).max()
+
+    return stack_parts(most, rows).max()
 
 
 def coreset(rows: Rows, survey: Survey, size: int) -> Rows:
     """Return at most `size` weighted rows that stand for the data, in the user's coordinates.
 
-    Half of the draws follow the squared distance from the mean, so that a small, distant cluster is not missed.
+    Half of the draws follow the squared distance from the centre, so that a small, distant cluster is not missed.
     """
     if rows.size <= size:
         return whole(dataclasses.replace(rows, origin=None)).rows
-    means, variances = (
-        as_matrix(jax.tree.map(lambda leaf: leaf[None], tree), rows.dtype) for tree in (survey.means, survey.variances)
-    )
 
-    def importance(block: Block) -> Array:
-        squares = (as_matrix(block.rows.data, rows.dtype) - means) ** 2 / jnp.where(variances > 0, variances, 1)
-        return 1 + jnp.where(jnp.isfinite(squares), squares, 0).mean(1)
+    def as_row(tree: PyTree) -> Array:
+        return as_matrix(jax.tree.map(lambda leaf: leaf[None], tree), rows.dtype)
 
-    importances = map_blocks(importance, rows, block_size(rows.size, rows.num_columns))
-    masses = importances * rows.row_weights
-    chosen = _draw(lax.stop_gradient(masses), size)
-    weights = masses.sum() / (size * importances[chosen])
-    return dataclasses.replace(take(rows, lambda leaf: leaf[chosen]), weights=weights, origin=None)
+    # The last digits of a sum depend on how the data is cut, and must not change a draw. So the centres and the
+    # spreads are those of the survey's sample, and the sums only correct the spreads by a power of two.
+    survey, origin = lax.stop_gradient((survey, 0 if rows.origin is None else as_row(rows.origin)))
+    sample = as_matrix(survey.sample, rows.dtype) + origin
+    centres = jnp.nan_to_num(jnp.nanmean(sample, 0, keepdims=True))
+    spreads = jnp.nanmean((sample - centres) ** 2, 0, keepdims=True)
+    spreads = jnp.where(spreads > 0, spreads, 1)
+    ratios = 1.37 * (as_row(survey.variances) + (as_row(survey.means) + origin - centres) ** 2) / spreads
+    scales = 16 * jnp.frexp(ratios)[0] / ratios * 2 / spreads
 
+    def importance(data: PyTree) -> Array:
+        squares = jnp.floor((as_matrix(lax.stop_gradient(data), rows.dtype) - centres) ** 2 * scales)
+        return 16 * rows.num_columns + jnp.where(jnp.isfinite(squares), squares, 0).sum(1)
 
-def _strata(size: int) -> np.ndarray:
-    """Return one point in each of `size` equal parts of (0, 1), uneven so that periodic rows do not alias."""
-    steps = np.arange(1, size + 1)
-    return (steps - 1 + 0.01 + 0.98 * (steps**2 * 0.6180339887498949 % 1)) / size
-
-
-def _draw(masses: Array, size: int) -> Array:
-    totals = jnp.cumsum(masses)
-    chosen = jnp.searchsorted(totals, totals[-1] * _strata(size).astype(masses.dtype), side="right")
-    # Rounding in the running total can step onto a row of no mass.
-    return jnp.where(masses[chosen] > 0, chosen, jnp.argmax(masses))
+    return draw(rows, size, survey.total * (40 * rows.num_columns), importance)
 
 
 def _like_observation(columns: Array, rows: Rows) -> PyTree:
     leaves, structure = jax.tree.flatten(rows.data)
-    parts = jnp.split(columns, np.cumsum([leaf.size // rows.size for leaf in leaves])[:-1])
+    parts = jnp.split(columns, np.cumsum([leaf.size // len(leaf) for leaf in leaves])[:-1])
     return jax.tree.unflatten(
         structure, [part.reshape(leaf.shape[1:]) for part, leaf in zip(parts, leaves, strict=True)]
     )

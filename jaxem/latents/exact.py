@@ -1,6 +1,5 @@
 """An E-step that the user has derived."""
 
-import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +10,7 @@ from jax import Array
 
 from jaxem.latents.integrand import harmless, scaled, size_for, sum_by_group, unit_weights
 from jaxem.latents.latent import Addends, Answer, Inferred, Latent, Subject, Term, scalar_from
+from jaxem.parts import transformed
 from jaxem.reduction import Block, map_blocks, sum_blocks
 from jaxem.rows import Rows
 from jaxem.trees import PyTree
@@ -98,5 +98,5 @@ class Exact(Latent):
         if summarize is None:
             return rows
         if rows.units is None:
-            return dataclasses.replace(rows, data=jax.vmap(summarize)(rows.data))
+            return transformed(rows, jax.vmap(summarize))
         return Rows(sum_by_group(lambda x, _: summarize(x), rows, 1), unit_weights(rows), dtype=rows.dtype)

@@ -192,7 +192,7 @@ class MarkovChain(Enumerated, Sequential):
         rows = subject.rows
         assert rows.lanes is not None
         shape, row = rows.lanes.steps.shape, jax.tree.map(lambda leaf: leaf[:1], rows.data)
-        if self._reads_x(params, jax.tree.map(lambda leaf: leaf[0], row)):
+        if self.reads_x(params, jax.tree.map(lambda leaf: leaf[0], row)):
             table: Any = lambda x, opens: self.table(params, x, opens).astype(rows.dtype)  # noqa: E731
             covariates = jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[1:]), whole(rows).rows.data)
         else:
@@ -200,7 +200,9 @@ class MarkovChain(Enumerated, Sequential):
         emissions = self.emissions(subject, params)
         return Trellis(emissions, _opens(rows), rows.row_weights.reshape(shape), table, covariates, rows.lanes.cut)
 
-    def _reads_x(self, params: PyTree, row: PyTree) -> bool:
+    def reads_x(self, params: PyTree, row: PyTree) -> bool:
+        """Tell whether the table varies from step to step."""
+
         def both(x: PyTree, z: Array) -> Any:
             initial = self.log_initial and self.log_initial(params, x, z)
             return initial, self.log_transition and self.log_transition(params, x, z, z)

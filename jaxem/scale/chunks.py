@@ -1,0 +1,127 @@
+"""The chunks of a stream: read ahead on a thread, checked, and laid out alike."""
+
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxem import sequences, trees
+from jaxem.annotations import refuse_meaningless
+from jaxem.arrays import as_arrays, as_labels, count_rows, shaped
+from jaxem.latents.latent import Sequential
+from jaxem.model import Model
+from jaxem.parts import leading
+from jaxem.scale.stream import Chunk, Stream, unmapped
+from jaxem.trees import PyTree
+
+
+class Table(NamedTuple):
+    """Rows in NumPy arrays, with a weight and a label for each row if there are any. Sequences lie end to end."""
+
+    data: PyTree
+    weights: np.ndarray | None
+    labels: np.ndarray | None
+    lengths: np.ndarray | None
+
+    @property
+    def size(self) -> int:
+        """The number of rows."""
+        return len(jax.tree.leaves(self.data)[0])
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Those of one row's arrays, by name."""
+        return {trees.name("data", path): leaf.shape[1:] for path, leaf in trees.by_path(self.data).items()}
+
+
+def in_chunk(index: int) -> str:
+    """Return the words that lead a message about a chunk."""
+    return f"In chunk {index} of the stream: "
+
+
+def read_chunk(stream: Stream, index: int) -> Chunk | None:
+    """Return a chunk as the user gave it, or None if it is empty."""
+    try:
+        chunk = stream.read(index)
+    except Exception as error:
+        kind = ValueError if isinstance(error, ValueError) else OSError
+        raise kind(f"Could not read chunk {index} of the stream: {type(error).__name__}: {error}") from error
+    chunk = chunk if isinstance(chunk, Chunk) else Chunk(chunk)
+    if chunk.data is None:
+        raise ValueError(f"{in_chunk(index)}read returned None, and not data.")
+    if trees.is_traced(vars(chunk)):
+        raise ValueError(f"{in_chunk(index)}read returned a traced value, but a stream has no derivative in its data.")
+    leaves = jax.tree.leaves(chunk.data, is_leaf=trees.is_numbers)
+    if all(getattr(leaf, "shape", ())[:1] == (0,) for leaf in leaves):
+        return None
+    return Chunk(**jax.tree.map(unmapped, vars(chunk), is_leaf=trees.is_numbers))
+
+
+def as_table(model: Model, chunk: Chunk) -> Table:
+    """Check a chunk, and give it the shape that the model takes."""
+    data, weights, labels, lengths = chunk.data, chunk.weights, chunk.labels, None
+    refuse_meaningless(model, labels=labels, lengths=chunk.lengths)
+    if isinstance(model.latent, Sequential):
+        data, extent = sequences.measure(data, chunk.lengths)
+        lengths = extent.lengths
+        if weights is not None:
+            weights = np.repeat(shaped(weights, "weights", extent.lengths.shape, "the sequences"), extent.lengths)
+        labels = None if labels is None else extent.join(labels, "labels")
+    data = jax.tree.map(np.asarray, as_arrays(data))
+    data = data if model.prepare is None else jax.tree.map(np.asarray, model.prepare(data))
+    size = count_rows(data)
+    weights = None if weights is None else np.asarray(shaped(weights, "weights", (size,)))
+    labels = None if labels is None else np.asarray(as_labels(labels, size, model.latent.num_values))
+    return Table(data, weights, labels, lengths)
+
+
+class Chunks:
+    """Reads the next chunk while the caller works on this one, and holds no others."""
+
+    def __init__(self, model: Model, stream: Stream, order: Any = None) -> None:
+        self._model, self._stream = model, stream
+        self.order = range(stream.num_chunks) if order is None else order
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="jaxem-stream")
+        self._held: dict[int, Future[Table | None]] = {}
+        self._shapes: tuple[int, Any] | None = None
+        self._marks: dict[int, tuple[int, int]] = {}
+
+    def __getitem__(self, turn: int) -> Table | None:
+        """Return the chunk that has this turn in the order, or None if it is empty."""
+        wanted = dict.fromkeys((turn, (turn + 1) % len(self.order)))
+        self._held = {n: self._held.get(n) or self._thread.submit(self._load, int(self.order[n])) for n in wanted}
+        return self._held[turn].result()
+
+    def __iter__(self) -> Iterator[tuple[int, Table]]:
+        """Yield the chunks that have rows, with their numbers."""
+        for turn, index in enumerate(self.order):
+            if (table := self[turn]) is not None:
+                yield int(index), table
+
+    def rest(self) -> None:
+        """Wait for the read in progress, and let the chunks and the thread go."""
+        self._thread.shutdown(cancel_futures=True)
+        self._held, self._thread = {}, ThreadPoolExecutor(1, thread_name_prefix="jaxem-stream")
+
+    def _load(self, index: int) -> Table | None:
+        chunk = read_chunk(self._stream, index)
+        with leading(in_chunk(index)):
+            table = None if chunk is None else as_table(self._model, chunk)
+            self._compare(index, table)
+        return table
+
+    def _compare(self, index: int, table: Table | None) -> None:
+        """Refuse a chunk that is unlike the others, or unlike what it was."""
+        mark = 0, 0
+        if table is not None:
+            other, shapes = self._shapes = self._shapes or (index, table.shapes)
+            if table.shapes != shapes:
+                raise ValueError(f"a row has the shapes {table.shapes}, but in chunk {other} it has {shapes}.")
+            ends = [leaf[[0, -1]] for leaf in jax.tree.leaves(table[:3])] + jax.tree.leaves(table.lengths)
+            mark = table.size, hash(tuple(leaf.tobytes() for leaf in ends))
+        before = self._marks.setdefault(index, mark)
+        if mark != before:
+            change = "other values" if mark[0] == before[0] else f"{mark[0]} rows in place of {before[0]}"
+            raise ValueError(f"reading it again gave {change}. read(i) must return the same every time.")
