@@ -12,6 +12,7 @@ from jaxem.analysis.resampling import bootstrap
 from jaxem.analysis.selection import select
 from jaxem.engine.fit import fit
 from jaxem.engine.inference import impute, log_likelihood, posterior, predict, sample
+from jaxem.engine.online import online_em
 from jaxem.engine.pieces import e_step, lower_bound, m_step, q_function, step
 from jaxem.engine.result import FitWarning, Progress, Result, Status
 from jaxem.engine.sequential import filtered, forecast, pair_posterior, sample_posterior
@@ -66,6 +67,7 @@ __all__ = [
     "m_step",
     "models",
     "num_parameters",
+    "online_em",
     "pair_posterior",
     "parameter_covariance",
     "posterior",

@@ -151,7 +151,9 @@ def _in_lanes(
     kept = None if tame or trees.is_traced((weights, extent.lengths)) else np.repeat(weights, extent.lengths)
     data, dtype = _prepared(model, data, kept)
     packing = sequences.pack(extent, *latent.lane_costs(data))
-    sources, weights, lanes, units = (packing.on_device() if trees.is_traced(data) else packing).arrange(weights.astype(dtype))
+    sources, weights, lanes, units = (packing.on_device() if trees.is_traced(data) else packing).arrange(
+        weights.astype(dtype)
+    )
     if labels is not None:
         labels = as_labels(extent.join(labels, "labels"), extent.size, model.latent.num_values)
     if latent.lags:

@@ -224,3 +224,28 @@ def test_sequences_that_cannot_be_streamed():
     chain = jaxem.MarkovChain(2, lambda params, x, z: 0.0, lambda params, x, before, z: x["x"][0] * z * params)
     with pytest.raises(ValueError, match="in memory"):
         jaxem.step(jaxem.Model(lambda params, x, z: 0.0, chain), 1.0, data)
+
+
+def test_online_em_ends_near_the_maximum(rng):
+    """The rows are in group order, and one group is so small that batches must grow."""
+    x = rng.normal(size=(60_000, 2)) * [1, 2] + 4 * (np.arange(60_000) < 1500)[:, None]
+    best = START
+    for _ in range(40):
+        best = helpers.gaussian_step(best, x, "diag")
+    found = jaxem.online_em(MODEL, x, START)
+    assert helpers.gaussian_log_likelihood(found, x, "diag") > helpers.gaussian_log_likelihood(best, x, "diag") - 30
+    # Three standard errors of the small group's variances.
+    assert_close(found, best, rtol=0.11, atol=0.02)
+
+
+def test_online_em_reads_each_chunk_once_a_pass(rng):
+    reads, chunks = [], stream_of(rng.permutation(np.tile(X, (7, 1))), np.arange(0, 63_000, 3000))
+    found = jaxem.online_em(MODEL, jaxem.Stream(lambda i: reads.append(i) or chunks.read(i), 20), START, passes=1)
+    assert len(reads) <= 2 * 20 + 2
+    assert_close(found["means"], np.array([[0, 0], [4, 4]]), atol=0.05)
+
+
+def test_online_em_on_sorted_chunks_is_a_full_fit():
+    with pytest.warns(jaxem.FitWarning, match="not alike"):
+        found = jaxem.online_em(MODEL, stream_of(X), START)
+    assert_close(found, helpers.gaussian_step(jax.device_get(found), X, "diag"))

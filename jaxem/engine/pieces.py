@@ -49,7 +49,7 @@ def step(
     """Return the parameters after one textbook step. The arguments are those of `fit`; an optimizer starts afresh."""
     annotations = {"weights": weights, "labels": labels, "lengths": lengths, "groups": groups}
     problem, params, *_ = intake.take_in(model, params, data, fixed=fixed, num_runs=1, **annotations)
-    return _take_step(intake.with_optimizer(problem, optimizer, optimizer_steps), params, None)
+    return counted_step(intake.with_optimizer(problem, optimizer, optimizer_steps), params, None)[0]
 
 
 @takes_any_data
@@ -81,7 +81,7 @@ def m_step(
     """Return the parameters that maximize `q_function`. `params` holds the fixed values and starts any ascent."""
     options = {"weights": weights, "lengths": lengths, "groups": groups, "fixed": fixed, "num_runs": 1}
     taken, anchor = _take_in(model, params, data, posterior, **options)
-    return _take_step(intake.with_optimizer(taken.problem, optimizer, optimizer_steps), taken.params, anchor)
+    return counted_step(intake.with_optimizer(taken.problem, optimizer, optimizer_steps), taken.params, anchor)[0]
 
 
 @takes_any_data
@@ -132,7 +132,8 @@ def _take_in(model: Model, params: Params, data: Any, posterior: Any, **options:
     return intake.take_in(model, params, data, posterior=posterior, **options), None
 
 
-def _take_step(problem: Problem, params: Params, anchor: Params | None) -> Params:
+def counted_step(problem: Problem, params: Params, anchor: Params | None) -> tuple[Params, Array]:
+    """Return the parameters after a step, and the weight that each value of z took in it."""
     probe = _probe(problem, params)
     checks.check_probe(problem.model, probe)
     traced = trees.is_traced((problem, params, anchor, probe))
@@ -150,7 +151,7 @@ _probe = jax.jit(checks.probe_hooks)
 
 def _step(
     problem: Problem, params: Params, anchor: Params | None, differentiable: bool
-) -> tuple[Params, Array, Array | None]:
+) -> tuple[tuple[Params, Array], Array, Array | None]:
     """Also return the objective and, if the fast path ran with no fallback, whether it failed."""
     problem = paths.with_expansion(adapted(summarized(problem), params), params, fitting=True)
     inner = problem.inward(params)
@@ -160,7 +161,8 @@ def _step(
     state = intake.resumed(problem, inner, None)
     update = maximize(problem, inner, expectation, state, rough=False, differentiable=differentiable)
     failed = trees.has_nan(update.params) | ~jnp.isfinite(expectation.objective)
-    return problem.restore(update.params, params), expectation.objective, failed if paths.can_fail(problem) else None
+    updated = problem.restore(update.params, params), expectation.stats.counts
+    return updated, expectation.objective, failed if paths.can_fail(problem) else None
 
 
 def _log_prior(taken: Intake) -> Array | float:

@@ -1,7 +1,7 @@
 """The host's side of a stream: one pass to learn its size, and then pieces of any fixed length on demand."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -32,22 +32,23 @@ class Reader:
         failure: what last went wrong inside a compiled program, which only reports that something did.
     """
 
-    def __init__(self, model: Model, stream: Stream) -> None:
-        self.chunks, self._lock = Chunks(model, stream), threading.Lock()
+    def __init__(self, model: Model, stream: Stream, order: Any = None) -> None:
+        self.chunks, self._lock = Chunks(model, stream, order), threading.Lock()
         self._model, self._num_chunks = model, stream.num_chunks
         self.failure: BaseException | None = None
         self.packing: sequences.Packing | None = None
 
-    def measure(self) -> None:
-        """Read every chunk once."""
+    def measure(self, observe: Callable[[Table], None] = lambda table: None) -> None:
+        """Read every chunk once, and show it to `observe`."""
         sizes, samples, lengths = np.zeros(self._num_chunks, np.int64), [], []
         weighted = labelled = False
         for index, table in self.chunks:
+            observe(table)
             sizes[index] = table.size
             lengths.append(table.lengths)
             weighted, labelled = weighted or table.weights is not None, labelled or table.labels is not None
             samples.append(_telling_rows(table, -(-_ROWS_EXAMINED // self._num_chunks)))
-        self._starts, self.size = np.append(0, sizes.cumsum()), int(sizes.sum())
+        self._starts, self.size = np.append(0, sizes[self.chunks.order].cumsum()), int(sizes.sum())
         if not self.size:
             raise ValueError("data has no rows: every chunk of the stream is empty.")
         if self.size > 2e9:
@@ -69,6 +70,13 @@ class Reader:
         """Return the data, weights and labels of `size` rows. Copies of the example fill the last piece."""
         return self._rows(index * size, min((index + 1) * size, self.size), size)
 
+    def around(self, start: int, size: int) -> PyTree:
+        """Like `piece`, from any row on. After the last row comes the first."""
+        start %= self.size
+        head = min(size, self.size - start)
+        parts = self._rows(start, start + head, head), self._rows(0, size - head, size - head)
+        return parts[0] if head == size else jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
+
     def on_host(self) -> Iterator[tuple[str, Rows]]:
         """Yield each chunk, after the words that lead a message about it."""
         for index, table in self.chunks:
@@ -78,8 +86,8 @@ class Reader:
 
     def place(self, row: int) -> str:
         """Name a row by its chunk."""
-        index = self._starts.searchsorted(row, side="right") - 1
-        return f"row {row - self._starts[index]} of chunk {index}"
+        turn = self._starts.searchsorted(row, side="right") - 1
+        return f"row {row - self._starts[turn]} of chunk {self.chunks.order[turn]}"
 
     def _measured(self, lengths: list[Any]) -> None:
         """Take note of the lengths of each chunk's sequences."""
