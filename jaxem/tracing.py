@@ -56,6 +56,14 @@ def _(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
     return primals[1], tangents[1]
 
 
+def value_and_grad(function: Callable[[Any], Array], params: Any) -> tuple[Array, Any]:
+    """Like `jax.value_and_grad`, with zeros for integer leaves."""
+    value, gradient = jax.value_and_grad(function, allow_int=True)(params)
+    return value, jax.tree.map(
+        lambda leaf: jnp.zeros(leaf.shape, value.dtype) if leaf.dtype == jax.dtypes.float0 else leaf, gradient
+    )
+
+
 def without_derivatives(function: Callable[[], T], needed: bool = True) -> T:
     """Return `function()` as a constant: nothing inside it is differentiated, whatever it closes over."""
     if not needed:

@@ -10,12 +10,12 @@ from jax import Array
 from jaxem.engine.expectation import Expectation
 from jaxem.engine.problem import Problem
 from jaxem.engine.scoring import for_gaps, infer, offsets_of
-from jaxem.engine.surrogate import signed_roots, squared_terms, value_and_grad
+from jaxem.engine.surrogate import signed_roots, squared_terms
 from jaxem.form import Params, Setting, ratio_or, smallest_count
 from jaxem.parts import gather
 from jaxem.reduction import Block, block_size, sum_blocks, whole
 from jaxem.rows import Rows
-from jaxem.tracing import shortcut
+from jaxem.tracing import shortcut, value_and_grad
 from jaxem.trees import PyTree
 
 _PROBES = 16

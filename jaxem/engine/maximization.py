@@ -18,7 +18,8 @@ from jaxem.engine.general import GeneralForm
 from jaxem.engine.information import expanded_information
 from jaxem.engine.paths import on_best_path
 from jaxem.engine.problem import Problem
-from jaxem.engine.surrogate import q_gain, q_gain_and_gradient, q_gradient, squared_scores, with_baseline
+from jaxem.engine.remainder import with_baseline
+from jaxem.engine.surrogate import q_gain, q_gain_and_gradient, q_gradient, squared_scores
 from jaxem.form import Params
 from jaxem.tracing import differentiated_as, without_derivatives
 
