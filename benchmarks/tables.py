@@ -95,7 +95,7 @@ TABLES = {
         Row("automatic-hmm", _chain_overhead, chains.ChainTask("hmm", 200, 16, 16, batch=1000), _NEAR_BUILT_IN),
     ],
     f"User-written mixtures on the fast path: time per step of {UPDATES} Adam updates": [
-        Row(f"adam-{task.family}", _automatic, replace(task, steps=5), Goal(40)) for task in _AUTOMATIC
+        Row(f"adam-{task.family}", _automatic, replace(task, steps=10), Goal(40)) for task in _AUTOMATIC
     ],
     "Default fits, the start included: time per fit": [
         *(

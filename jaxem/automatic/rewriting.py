@@ -71,6 +71,14 @@ def _exponential(graph: Graph, node: Node) -> Node | None:
     return halves and graph.apply(lambda data, params: lax.exp(data) * lax.exp(params), *halves)
 
 
+def _wave(graph: Graph, node: Node) -> Node | None:
+    """Expand the cosine or the sine of a sum, as the von Mises density needs."""
+    halves = _halves(graph, node.inputs[0], product=False)
+    if node.name == "cos":
+        return halves and graph.apply(lambda a, b: lax.cos(a) * lax.cos(b) - lax.sin(a) * lax.sin(b), *halves)
+    return halves and graph.apply(lambda a, b: lax.sin(a) * lax.cos(b) + lax.cos(a) * lax.sin(b), *halves)
+
+
 def _multiplicative(graph: Graph, function: Callable[[Array], Array], operand: Node) -> Node | None:
     """Apply a function for which f(ab) = f(a) f(b)."""
     halves = _halves(graph, operand, product=True)
@@ -86,9 +94,15 @@ def _power(graph: Graph, node: Node) -> Node | None:
     exponent = known(unwrapped(node.inputs[1])) if node.name == "pow" else np.asarray(node.params.get("y", 2))
     if exponent is None or exponent.ndim or base.shape != node.shape or not node.is_float:
         return None
+    if exponent == 2 and base.name == "sqrt" and _is_sum_of_squares(base.inputs[0]):
+        return base.inputs[0]
     if exponent in range(1, _HIGHEST_POWER + 1):
         return graph.apply(lambda base: functools.reduce(lax.mul, [base] * int(exponent)), base)
     return _multiplicative(graph, lambda base: base ** exponent.item(), base)
+
+
+def _is_sum_of_squares(node: Node) -> bool:
+    return node.name == "reduce_sum" and node.inputs[0].name == "mul" and len(set(node.inputs[0].inputs)) == 1
 
 
 def _product(graph: Graph, node: Node) -> Node | None:
@@ -206,6 +220,7 @@ _RULES: dict[str, Callable[[Graph, Node], Node | None]] = {
     "cond": _branches,
     "select_n": _selection,
     "eq": _equality,
+    **dict.fromkeys(("cos", "sin"), _wave),
     **dict.fromkeys(("sqrt", "rsqrt", "abs"), _root),
     **dict.fromkeys(("square", "integer_pow", "pow"), _power),
     **dict.fromkeys(("xlogy", "xlog1py"), _times_logarithm),

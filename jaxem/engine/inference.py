@@ -146,7 +146,7 @@ _DOUBTS = (
     None,
     "Some rows are outside the support, hold NaN that is not masked, or index past the end of a table.",
     "At these parameters the fast form is not finite, as at a probability or a rate of exactly zero.",
-    "At these parameters the fast form would lose too many digits: some component is tight and far from the others.",
+    "At these parameters the fast form would lose too many digits: a component is too thin, or too far from the rest.",
 )
 
 

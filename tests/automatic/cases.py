@@ -113,6 +113,13 @@ CASES = {
     "solve": mahalanobis(jnp.linalg.solve),
     "inverse": mahalanobis(lambda matrix, vector: jnp.linalg.inv(matrix) @ vector),
     "cho_solve": mahalanobis(lambda matrix, vector: linalg.cho_solve(linalg.cho_factor(matrix), vector)),
+    "squared norm": Case(lambda p, x, z: -(jnp.linalg.norm(x["real"] - p["means"][z]) ** 2), 2 * D + 1),
+    "von Mises": Case(
+        summed(lambda p, x, z: stats.vonmises.logpdf(x["real"] - p["means"][z], p["scales"][z])), 2 * D + 1
+    ),
+    "Cholesky factor": mahalanobis(
+        lambda matrix, vector: linalg.solve_triangular(matrix, vector, trans=1, unit_diagonal=True)
+    ),
     "autoregression": Case(autoregression, 3 * D),
     "masked": Case(masked, 3 * D + 1),
     "masked residuals": Case(masked_residuals, 4 * D + 1),
