@@ -19,6 +19,7 @@ from jaxem.engine.problem import Problem, summed_base
 from jaxem.form import Params
 from jaxem.model import Model
 from jaxem.tracing import differentiated_as, shortcut
+from jaxem.trees import PyTree
 
 T = TypeVar("T")
 
@@ -33,17 +34,24 @@ def expansion_of(problem: Problem, params: Params) -> Expansion | str:
         return "The model has automatic=False."
     if problem.form.remainder is None or latent.hard:
         return f"The fast path does not serve {'hard assignments' if latent.hard else type(latent).__name__}."
-    leaves, structure = jax.tree.flatten((params, jax.tree.map(lambda leaf: leaf[0], problem.survey.sample)))
-    shapes = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
-    return _expansion(problem.model, structure, shapes, problem.rows.dtype, jax.dtypes.canonicalize_dtype(int))
+    params = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), params)
+    row = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), problem.survey.sample)
+    return _find.eval_shape(problem.model, params, row, problem.rows.dtype).expansion
 
 
-@functools.lru_cache(maxsize=256)
-def _expansion(model: Model, structure: Any, shapes: tuple[Any, ...], dtype: Any, _index_dtype: Any) -> Expansion | str:
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Found:
+    expansion: Expansion | str
+
+
+@functools.partial(jax.jit, static_argnums=(0, 3))
+def _find(model: Model, params: Params, row: PyTree, dtype: Any) -> _Found:
+    """Never run, only traced: an expansion then lives exactly as long as JAX's other traces of the model."""
     remainder = (model.form or GeneralForm(model)).remainder
     assert remainder is not None
-    params, row = jax.tree.unflatten(structure, shapes)
-    return expand(remainder, params, row, dtype)
+    params, row = jax.eval_shape(lambda: (params, row))
+    return _Found(expand(remainder, params, row, dtype))
 
 
 def with_expansion(problem: Problem, params: Params, *, fitting: bool) -> Problem:

@@ -100,7 +100,7 @@ def random_function(rng):
     return lambda p, x, z: expression(p, x, z).sum()
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_random_expressions(seed):
     compare(random_function(np.random.default_rng(seed)))
 

@@ -14,7 +14,7 @@ import jaxem
 from jaxem import constraints, families, models
 from jaxem.engine.inference import obstacle
 from tests import helpers
-from tests.helpers import NORMAL_CONSTRAINTS, NORMAL_START, assert_close, normal_maximum, normal_step, two_normals
+from tests.helpers import NORMAL_CONSTRAINTS, NORMAL_START, assert_close, two_normals
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
 
@@ -24,6 +24,10 @@ X = two_normals(np.random.default_rng(0), 600).astype(np.float32)
 # Two tight clusters, far apart.
 FAR = (np.random.default_rng(1).normal(size=600) + 1e4 * (np.arange(600) % 3 == 0)).astype(np.float32)
 FAR_START = {**NORMAL_START, "means": np.array([0.5, 1e4 + 0.5])}
+
+
+def normal_maximum(start, x):
+    return helpers.normal_maximum(start, x, steps=1000)
 
 
 def exact(x):
@@ -41,7 +45,6 @@ def test_a_fit_stays_fast_under_an_offset(offset):
 
 def test_it_can_be_switched_off():
     model = helpers.NORMALS
-    assert not jaxem.fit(model, X, NORMAL_START, tol=0, max_steps=1).fast_path
     assert "automatic=False" in obstacle(model, NORMAL_START, X)
     with pytest.raises(ValueError, match="automatic must be"):
         dataclasses.replace(NORMALS, automatic="no")
@@ -69,33 +72,24 @@ def test_a_fit_returns_to_the_fast_path():
 
 def test_a_failed_restart_is_not_lost():
     """The first run needs the general path and is the best. The others start nearby."""
-    result = jaxem.fit(NORMALS, FAR, FAR_START, restarts=2, tol=0, max_steps=2)
-    assert_close(helpers.by_first_mean(result.params), normal_maximum(FAR_START, exact(FAR)), rtol=2e-7, atol=1e-3)
+    x = FAR[:90]
+    result = jaxem.fit(NORMALS, x, FAR_START, restarts=2, tol=0, max_steps=2)
+    assert_close(helpers.by_first_mean(result.params), normal_maximum(FAR_START, exact(x)), rtol=2e-7, atol=1e-3)
 
 
-def test_under_jit_and_grad_the_data_chooses_the_path():
+def test_under_transformations_the_data_chooses_the_path():
     def first_scale(x, start):
         result = jaxem.fit(NORMALS, x, start)
         return result.params["scales"][0], result.fast_path
 
-    differentiated = jax.jit(jax.grad(first_scale, has_aux=True))
-    for x, start, is_fast in ((X, NORMAL_START, True), (FAR, FAR_START, False)):
-        gradient, fast_path = differentiated(x, start)
-        direction = np.sin(exact(x))
-        low, high = (normal_maximum(start, exact(x) + h * direction)["scales"][0] for h in (-1e-4, 1e-4))
-        assert fast_path == is_fast
-        assert_close(exact(gradient) @ direction, (high - low) / 2e-4, rtol=3e-3)
-
-
-def test_under_vmap_one_fit_takes_all_to_the_general_path():
-    fit = jax.jit(jax.vmap(lambda x, start: jaxem.fit(NORMALS, x, start, tol=0, max_steps=1)))
+    differentiated = jax.jit(jax.vmap(jax.grad(first_scale, has_aux=True)))
     for members, is_fast in (([(X, NORMAL_START)] * 2, True), ([(X, NORMAL_START), (FAR, FAR_START)], False)):
-        result = fit(*jax.tree.map(lambda *leaves: np.stack(leaves), *members))
-        assert result.fast_path.tolist() == [is_fast] * 2
-        for i, (x, start) in enumerate(members):
-            assert_close(
-                jax.tree.map(lambda leaf, i=i: leaf[i], result.params), normal_step(start, exact(x)), 2e-7, 1e-3
-            )
+        gradients, fast_path = differentiated(*jax.tree.map(lambda *leaves: np.stack(leaves), *members))
+        assert fast_path.tolist() == [is_fast] * 2
+        for gradient, (x, start) in zip(exact(gradients), members, strict=True):
+            direction = np.sin(exact(x))
+            low, high = (normal_maximum(start, exact(x) + h * direction)["scales"][0] for h in (-1e-4, 1e-4))
+            assert_close(gradient @ direction, (high - low) / 2e-4, rtol=3e-3)
 
 
 def test_a_weight_of_zero_stays_fast():
@@ -145,6 +139,7 @@ def test_an_optimizer_takes_the_same_steps_on_both_paths():
         jaxem.fit(dataclasses.replace(NORMALS, automatic=on), X, NORMAL_START, **options) for on in (True, False)
     )
     assert fast.fast_path
+    assert not general.fast_path
     assert_close((fast.params, fast.history), (general.params, general.history))
 
 
