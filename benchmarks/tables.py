@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from benchmarks import chains, factors, items, measures
 from benchmarks.report import Finding, Goal
+from benchmarks.state_space import StateSpaceTask
 from benchmarks.tasks import NUM_CATEGORIES, UPDATES, Task
 from benchmarks.workers import Contender
 
@@ -55,6 +56,7 @@ _CHAINS = [
     (chains.ChainTask("hmm", 200, 8, 16, batch=1000), Goal(8, 20)),
     (chains.ChainTask("hmm", 1000, 16, 64, batch=64), Goal(8, 20)),
 ]
+_state_space = partial(measures.per_step, "own_ssm.textbook", [Contender("dynamax", "dynamax_ssm.textbook", compiles=True)])
 _CHAIN_PEERS = [Contender("hmmlearn", "hmmlearn.textbook"), Contender("dynamax", "dynamax_hmm.textbook", compiles=True)]
 _AUTOMATIC = [Task(family, 200_000, 16, 16) for family in ("diag", "full", "poisson")]
 _NEAR_BUILT_IN = Goal(2, 1.2, lower=True)
@@ -76,6 +78,10 @@ TABLES = {
     f"Other families (categorical: {NUM_CATEGORIES} categories): time per step": [
         Row(f"family-{family}", _family, Task(family, 200_000, 16, 16), Goal(10))
         for family in ("poisson", "bernoulli", "categorical")
+    ],
+    "State space models: time per step": [
+        Row("state-space-4", _state_space, StateSpaceTask("state space", 20_000, 8, 4, batch=1), Goal(3, 10)),
+        Row("state-space-8", _state_space, StateSpaceTask("state space", 200, 16, 8, batch=100), Goal(1, 2)),
     ],
     "Hidden Markov models: time per step": [
         Row(f"hmm-{task.k}", partial(measures.per_step, "own_hmm.textbook", _CHAIN_PEERS), task, goal)

@@ -10,7 +10,6 @@ import numpy as np
 from jax import Array, lax
 
 from jaxem import linalg
-from jaxem.constraints import _PositiveDefinite
 from jaxem.engine.arguments import require_count
 from jaxem.families.family import first_offence
 from jaxem.form import Form, Params, Statistics
@@ -19,12 +18,11 @@ from jaxem.latents.kalman.algebra import eliminate, orthogonalize, padded
 from jaxem.latents.kalman.moments import Moments
 from jaxem.latents.kalman.system import NAMES, Regression, as_dict, as_system, split_rows
 from jaxem.model import Model
+from jaxem.models.noises import LEAST_RESOLVED, Resolvable, Semidefinite
 from jaxem.models.subspace import Windows, start_from
 from jaxem.rows import Rows, Survey, outcomes, with_outcomes
 from jaxem.trees import PyTree
 
-# The least variance given earlier entries, in units of its rounding.
-_LEAST_RESOLVED = 256
 # The least initial variance, as a share of a step's noise. A certain start would let one outcome be fitted exactly.
 _LEAST_INITIAL = 1e-4
 
@@ -40,7 +38,7 @@ def linear_gaussian_ssm(num_states: int, *, log_prior: Callable[[Params], Array]
     return Model(
         form.log_joint,
         _WithWindows(dict, form.num_states),
-        constraints={names[-1]: _Resolvable() for names in NAMES},
+        constraints={"initial_covariance": Semidefinite(), "dynamics_covariance": Semidefinite(), "emission_covariance": Resolvable()},
         log_prior=log_prior,
         init=form.start,
         form=form,
@@ -53,22 +51,6 @@ def state_space(system: Callable[[Params], Mapping[str, Any]], **hooks: Any) -> 
     """Return the model whose matrices are `system(params)`, with a gradient M-step. `hooks` are those of `Model`."""
     latent = _Counted(system)
     return Model(_Emission(latent), latent, **{"form": _NoClosedForm(), "explain": _explain, **hooks})
-
-
-@dataclass(frozen=True)
-class _Resolvable(_PositiveDefinite):
-    """Positive definite, and no move takes a pivot below what the entries resolve.
-
-    The maximum often has a singular noise. EM only creeps toward it, but extrapolation would arrive.
-    """
-
-    def from_free(self, free: Array, anchor: Array, held: Array | None) -> Array:
-        if held is None:
-            here = self.to_free(lax.stop_gradient(anchor), None)
-            rounding = jnp.finfo(free.dtype).eps * self.resolution(lax.stop_gradient(anchor), 0 * here, None)
-            least = here + jnp.log(jnp.minimum(_LEAST_RESOLVED * rounding, 1))
-            free = jnp.where((linalg.identity_like(free) > 0) & (free < least), least, free)
-        return super().from_free(free, anchor, held)
 
 
 @dataclass(frozen=True)
@@ -164,7 +146,7 @@ class StateSpace(Form):
         halves = 0.5 * noise.pivots[2, :num_outcomes]
         pivots = noise.pivots.at[2, :num_outcomes].set(halves + jnp.hypot(halves, floors))
         # A step takes no pivot below these. It need not lift one either, so it cannot lower Q.
-        least = (_LEAST_RESOLVED * jnp.finfo(pivots.dtype).eps * noise.sizes).at[0].max(_LEAST_INITIAL * pivots[1])
+        least = (LEAST_RESOLVED * jnp.finfo(pivots.dtype).eps * noise.sizes).at[0].max(_LEAST_INITIAL * pivots[1])
         pivots = jnp.maximum(pivots, jnp.minimum(least, moments.pivots))
         covariances = linalg.symmetrize((noise.unit * pivots[:, None]) @ noise.unit.mT)
         new = new._replace(covariance=jnp.where(seen[:, None, None], covariances, new.covariance))

@@ -46,14 +46,9 @@ class Schedule(NamedTuple):
                 return step(state, jax.tree.map(lambda leaf: leaf[common], self.gains), values)
 
             def apart() -> tuple[Array, PyTree]:
-                gains = jax.tree.map(lambda leaf: leaf[places], self.gains)
-                return jax.vmap(one_lane, (-1, 0, -1), -1)(state, gains, values)
+                return step(state, jax.tree.map(lambda leaf: jnp.moveaxis(leaf[places], 0, -1), self.gains), values)
 
             return together() if len(places) == 1 else shortcut(alike, together, apart)
-
-        def one_lane(state: Array, gains: Gains, values: PyTree) -> tuple[Array, PyTree]:
-            state, values = jax.tree.map(lambda leaf: leaf[..., None], (state, values))
-            return jax.tree.map(lambda leaf: leaf[..., 0], step(state, gains, values))
 
         def with_transfer(lane: tuple[Array, Array], row: PyTree) -> tuple[tuple[Array, Array], None]:
             def push(tangent: Array) -> tuple[Array, Array]:
