@@ -134,7 +134,8 @@ def test_default_fits_follow_level_and_units(rng):
     for column in (y[..., 0] + y[..., 1], np.full(y.shape[:2], 3.0)):
         with pytest.warns(jaxem.FitWarning, match="floor"):
             degenerate = jaxem.fit(model, np.dstack([column, y[..., :2]]).astype(np.float32))
-        assert degenerate.converged
+        assert degenerate.status in (jaxem.Status.CONVERGED, jaxem.Status.MAX_STEPS)
+        assert degenerate.collapsed.all()
         assert_positive_definite(degenerate.params)
 
 

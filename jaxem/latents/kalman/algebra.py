@@ -27,6 +27,11 @@ def times(left: Array, right: Array) -> Array:
     return functools.reduce(jnp.add, map(jnp.multiply, columns, jnp.split(right, len(right))))
 
 
+def half_square(vectors: Array) -> Array:
+    """Return half the squared length of each vector, (J, C)."""
+    return 0.5 * times(vectors[None], vectors)[0]
+
+
 def transposed(matrix: Array) -> Array:
     """Swap rows and columns, leaving the lanes last."""
     return matrix.swapaxes(0, 1)
@@ -43,7 +48,7 @@ def safe_rsqrt(squares: Array) -> Array:
     return jnp.where(empty, 0, lax.rsqrt(jnp.where(empty, 1, squares)))
 
 
-def orthogonalize(table: Array, count: int) -> tuple[Array, Array]:
+def orthogonalize(table: Array, count: int, *, unroll: bool = False) -> tuple[Array, Array]:
     """Make the first `count` rows orthonormal, and take them out of all later rows, by modified Gram-Schmidt.
 
     Returns each row's coefficients on them, (R, count), which are lower triangular, and the new table.
@@ -57,7 +62,7 @@ def orthogonalize(table: Array, count: int) -> tuple[Array, Array]:
         coefficients, unit = jnp.where(rows >= j, products * scale, 0), (row * scale)[None]
         return jnp.where(rows[:, None] == j, unit, table - coefficients[:, None] * unit), coefficients
 
-    table, coefficients = lax.scan(clear, table, jnp.arange(count))
+    table, coefficients = lax.scan(clear, table, jnp.arange(count), unroll=unroll)
     return transposed(coefficients), table
 
 

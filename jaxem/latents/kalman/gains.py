@@ -58,7 +58,8 @@ def advance(chain: Chain, root: Array, emission: Array, first: Array) -> Gains:
     sources = in_lanes(jnp.eye(2 * size, dtype=root.dtype), root)
     own_noise = in_lanes(jnp.eye(count + 3 * size, count, dtype=root.dtype), root)
     table = jnp.concatenate([jnp.concatenate([times(emission, state), state, sources]), own_noise], axis=1)
-    coefficients, table = orthogonalize(table, count + size)
+    # In a single lane, the loop's overhead would outweigh its arithmetic.
+    coefficients, table = orthogonalize(table, count + size, unroll=table.ndim == 2 and count + size <= 16)
     whitener, known = table[:count, 2 * size :], count + size
     responses = times(coefficients[count:, :count], whitener)
     return Gains(
@@ -117,7 +118,7 @@ def by_step(chain: Chain, emission: Array, length: int, *, settling: bool) -> tu
         last, settled = carry
         repeated = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (_STRIDE, *leaf.shape)), last)
         gains = shortcut(settled, lambda: repeated, lambda: lax.scan(step, last.root, indices)[1])
-        change = jnp.abs(gains.root - gains.root[-1:]) <= 8 * eps * jnp.abs(gains.root[-1:]).sum(2, keepdims=True)
+        change = jnp.abs(gains.root[-4:] - gains.root[-1:]) <= 8 * eps * jnp.abs(gains.root[-1:]).sum(2, keepdims=True)
         now = settled | (change.all() & (indices[0] > 0))
         return (jax.tree.map(lambda leaf: leaf[-1], gains), now), (gains, settled)
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxem.latents.kalman.algebra import LOG_2PI, Factors, in_lanes, log_pivots, orthogonalize, transposed
+from jaxem.latents.kalman.algebra import LOG_2PI, Factors, half_square, in_lanes, log_pivots, orthogonalize, transposed
 from jaxem.latents.kalman.system import Regression, split_rows
 from jaxem.reduction import whole
 from jaxem.rows import Rows, tiled, untiled
@@ -91,7 +91,7 @@ def observe(emission: Regression, noise: Factors, series: Series, *, collapse: b
             return Observations(white, loading, white, loading, jnp.full_like(series.weights, constant), nothing)
         coefficients, table = orthogonalize(jnp.concatenate([loading.T, identity]), num_states)
         values, rest = coefficients[num_states:].T @ white, table[num_states:].T @ white
-        return Observations(white, loading, values, coefficients[:num_states].T, constant - _half_square(rest), nothing)
+        return Observations(white, loading, values, coefficients[:num_states].T, constant - half_square(rest), nothing)
 
     def at_step(step: tuple[Array, Array, Array]) -> Observations:
         deviations, missing, weights = step
@@ -107,7 +107,7 @@ def observe(emission: Regression, noise: Factors, series: Series, *, collapse: b
         reduced = table
         if collapse:
             reduced, residuals = orthogonalize(table, num_states)
-            rest -= _half_square(residuals[-1])
+            rest -= half_square(residuals[-1])
         return Observations(table[-1], transposed(table[:-1]), reduced[-1], transposed(reduced[:-1]), rest, unseen)
 
     steps = series.tiled(deviations), series.tiled(series.missing), series.seen_weights.reshape(series.steps.shape)
@@ -118,7 +118,3 @@ def observe(emission: Regression, noise: Factors, series: Series, *, collapse: b
         constant=found.constant.ravel(),
         unseen=found.unseen.sum(0),
     )
-
-
-def _half_square(vectors: Array) -> Array:
-    return 0.5 * (vectors**2).sum(0)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxem.latents.kalman.algebra import in_lanes, times, transposed
+from jaxem.latents.kalman.algebra import half_square, in_lanes, times, transposed
 from jaxem.latents.kalman.gains import Gains
 from jaxem.latents.kalman.observations import Observations, Series
 from jaxem.latents.kalman.system import System
@@ -16,6 +16,7 @@ from jaxem.tracing import shortcut
 from jaxem.trees import PyTree
 
 Step = Callable[[Array, Gains, PyTree], tuple[Array, PyTree]]
+Visit = Callable[[Array, PyTree], tuple[Array, PyTree]]
 
 
 class Schedule(NamedTuple):
@@ -36,30 +37,36 @@ class Schedule(NamedTuple):
 
         If they are cut, a first pass finds what each lane does to the state that it is entered with.
         """
+        if self.places is None:
+            return self._scan(lambda state, row: step(state, *row), start, (self.gains, rows), reverse)
+        common = jnp.where(self.series.padding, 0, self.places).max(1)
+        alike = (self.series.padding | (self.places == common[:, None])).all(1)
 
-        def visit(state: Array, row: tuple[PyTree, PyTree]) -> tuple[Array, PyTree]:
-            if self.places is None:
-                return step(state, *row)
-            (places, common, alike), values = row
+        def together(state: Array, row: PyTree) -> tuple[Array, PyTree]:
+            return step(state, jax.tree.map(lambda leaf: leaf[row[0]], self.gains), row[-1])
 
-            def together() -> tuple[Array, PyTree]:
-                return step(state, jax.tree.map(lambda leaf: leaf[common], self.gains), values)
+        def apart(state: Array, row: PyTree) -> tuple[Array, PyTree]:
+            return step(state, jax.tree.map(lambda leaf: jnp.moveaxis(leaf[row[1]], 0, -1), self.gains), row[-1])
 
-            def apart() -> tuple[Array, PyTree]:
-                return step(state, jax.tree.map(lambda leaf: jnp.moveaxis(leaf[places], 0, -1), self.gains), values)
+        def either(state: Array, row: PyTree) -> tuple[Array, PyTree]:
+            return shortcut(row[2], lambda: together(state, row), lambda: apart(state, row))
 
-            return together() if len(places) == 1 else shortcut(alike, together, apart)
+        def scan(visit: Visit) -> PyTree:
+            return self._scan(visit, start, (common, self.places, alike, rows), reverse)
 
+        if self.series.cut:
+            return scan(either)
+        if self.places.shape[1] == 1:
+            return scan(together)
+        return shortcut(alike.all(), lambda: scan(together), lambda: scan(apart))
+
+    def _scan(self, visit: Visit, start: Array, steps: PyTree, reverse: bool) -> PyTree:
         def with_transfer(lane: tuple[Array, Array], row: PyTree) -> tuple[tuple[Array, Array], None]:
             def push(tangent: Array) -> tuple[Array, Array]:
                 return jax.jvp(lambda state: visit(state, row)[0], lane[:1], (tangent,))
 
             return jax.vmap(push, 1, (None, 1))(lane[1]), None
 
-        steps: PyTree = self.gains, rows
-        if self.places is not None:
-            common = jnp.where(self.series.padding, 0, self.places).max(1)
-            steps = (self.places, common, (self.series.padding | (self.places == common[:, None])).all(1)), rows
         if self.series.cut:
             lanes = lax.scan(with_transfer, (jnp.zeros_like(start), _identities(start)), steps, reverse=reverse)[0]
             start = _entries(lambda state, end, transfer: transfer @ state + end, start, lanes, reverse)
@@ -84,7 +91,7 @@ def filter_means(system: System, observations: Observations, schedule: Schedule)
         predicted = jnp.where(first[None], 0, system.dynamics.states @ mean) + drive
         errors = values - times(observations.emission if emission is None else emission, predicted)
         mean, reached = predicted + times(gains.gain, errors), times(gains.reach, errors)
-        return mean, Filtered(-0.5 * (reached[:count] ** 2).sum(0) - gains.log_root, mean, reached[count:])
+        return mean, Filtered(-half_square(reached[:count]) - gains.log_root, mean, reached[count:])
 
     emissions = observations.emission if series.gaps else None
     rows = series.steps == 0, series.tiled(drives), series.tiled(observations.values), emissions
