@@ -56,7 +56,9 @@ _CHAINS = [
     (chains.ChainTask("hmm", 200, 8, 16, batch=1000), Goal(8, 20)),
     (chains.ChainTask("hmm", 1000, 16, 64, batch=64), Goal(8, 20)),
 ]
-_state_space = partial(measures.per_step, "own_ssm.textbook", [Contender("dynamax", "dynamax_ssm.textbook", compiles=True)])
+_state_space = partial(
+    measures.per_step, "own_ssm.textbook", [Contender("dynamax", "dynamax_ssm.textbook", compiles=True)]
+)
 _CHAIN_PEERS = [Contender("hmmlearn", "hmmlearn.textbook"), Contender("dynamax", "dynamax_hmm.textbook", compiles=True)]
 _AUTOMATIC = [Task(family, 200_000, 16, 16) for family in ("diag", "full", "poisson")]
 _NEAR_BUILT_IN = Goal(2, 1.2, lower=True)

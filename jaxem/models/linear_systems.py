@@ -38,7 +38,11 @@ def linear_gaussian_ssm(num_states: int, *, log_prior: Callable[[Params], Array]
     return Model(
         form.log_joint,
         _WithWindows(dict, form.num_states),
-        constraints={"initial_covariance": Semidefinite(), "dynamics_covariance": Semidefinite(), "emission_covariance": Resolvable()},
+        constraints={
+            "initial_covariance": Semidefinite(),
+            "dynamics_covariance": Semidefinite(),
+            "emission_covariance": Resolvable(),
+        },
         log_prior=log_prior,
         init=form.start,
         form=form,
