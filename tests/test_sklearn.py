@@ -93,6 +93,13 @@ def test_float32_far_from_the_origin():
         assert ours.score(far) == pytest.approx(theirs.score(far.astype(float) - 1e4), rel=1e-4)
 
 
+def test_integers_are_float64():
+    whole = (3 * X).astype(int)
+    ours = GaussianMixture(3, random_state=0).fit(whole)
+    theirs = mixture.GaussianMixture(3, random_state=0).fit(whole)
+    np.testing.assert_allclose(ours.score_samples(whole), theirs.score_samples(whole.astype(float)))
+
+
 def test_warm_start_goes_on():
     fits = [
         kind(3, max_iter=2, tol=0, warm_start=True, random_state=0)
@@ -183,6 +190,8 @@ def test_refusals(estimator, data, message):
 def test_too_few_distinct_rows():
     with pytest.warns(ConvergenceWarning, match=r"distinct clusters \(2\)"):
         assert KMeans(3).fit(X[np.arange(200) % 2]).inertia_ == 0
+    with pytest.warns(ConvergenceWarning, match=r"distinct clusters \(2\)"):
+        np.testing.assert_allclose(np.sort(GaussianMixture(3).fit(X[np.arange(200) % 2]).weights_), [0, 0.5, 0.5])
 
 
 @both
@@ -192,3 +201,14 @@ def test_conventions(kind):
     # The rest of check_estimator uses dozens of shapes.
     for check in "no_attributes_set_in_init", "set_params", "fit1d", "dont_overwrite_parameters", "dict_unchanged":
         getattr(estimator_checks, f"check_{check}")(kind.__name__, kind(3))
+
+
+def test_seeding_sees_tight_clusters_far_apart(rng):
+    centres = np.array([[0, 0], [0, 30], [1e5, 0], [1e5, 30], [-1e5, 0], [-1e5, 30]])
+    groups = np.arange(3000) % 6
+    data = rng.normal(centres[groups]).astype(np.float32)
+    for seed in range(3):
+        assert len(set(zip(KMeans(6, random_state=seed).fit_predict(data), groups, strict=True))) == 6
+    data = rng.normal(size=data.shape).astype(np.float32)
+    ours, theirs = (kind(6, max_iter=1, random_state=0).fit(data) for kind in (KMeans, cluster.KMeans))
+    np.testing.assert_allclose(ours.cluster_centers_, theirs.cluster_centers_, atol=1e-5)

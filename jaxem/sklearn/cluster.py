@@ -57,13 +57,7 @@ class KMeans(cluster.KMeans):
                 # Rounding must not choose between runs that found the same clusters.
                 if other.inertia < best.inertia * (1 - 8 * np.finfo(X.dtype).eps):
                     best = other
-        if (found := np.count_nonzero(np.bincount(best.labels))) < self.n_clusters:
-            warnings.warn(
-                f"Number of distinct clusters ({found}) found smaller than n_clusters ({self.n_clusters}). "
-                "X may have too few distinct rows.",
-                ConvergenceWarning,
-                stacklevel=2,
-            )
+        warn_of_empty_clusters(best.labels, self.n_clusters)
         self.cluster_centers_, self.labels_, self.inertia_, self.n_iter_ = best
         self._n_features_out = self.n_clusters
         return self
@@ -148,6 +142,13 @@ class KMeans(cluster.KMeans):
         if centres.shape[1] != X.shape[1]:
             raise ValueError(f"{problem} features of the data {X.shape[1]}.")
         return centres
+
+
+def warn_of_empty_clusters(labels: np.ndarray, count: int) -> None:
+    """Warn if fewer than `count` labels occur."""
+    if (found := np.count_nonzero(np.bincount(labels))) < count:
+        message = f"Number of distinct clusters ({found}) found smaller than n_clusters ({count})."
+        warnings.warn(f"{message} X may have too few distinct rows.", ConvergenceWarning, stacklevel=3)
 
 
 def _assign(centres: np.ndarray, table: Table) -> tuple[np.ndarray, float]:

@@ -18,7 +18,7 @@ from jaxem.engine.survey import take_survey
 from jaxem.model import Model
 from jaxem.rows import Survey
 from jaxem.sklearn import runs, seeds
-from jaxem.sklearn.cluster import KMeans
+from jaxem.sklearn.cluster import KMeans, warn_of_empty_clusters
 from jaxem.sklearn.covariances import ILL_DEFINED, Regularized, inverted, with_variances
 from jaxem.sklearn.runs import Iterate, Run
 from jaxem.sklearn.tables import Table, arithmetic, as_table, checked
@@ -158,6 +158,7 @@ class GaussianMixture(mixture.GaussianMixture):
             return about(seeds.filled(X[random_state.choice(len(X), count, replace=False, p=chances)], survey), least)
         if self.init_params == "kmeans":
             centres, labels, *_ = KMeans(count)._cluster(X, table, survey, random_state)
+            warn_of_empty_clusters(labels, count)
             rows = table.annotated(labels=labels)
         else:
             shares = random_state.uniform(size=(len(X), count, 1)).astype(dtype)
