@@ -28,7 +28,8 @@ class Model:
         fixed: names of parameters that every fit holds, or a prefix of their tree with boolean leaves.
         log_prior: `(params)` to a scalar that joins the objective, for MAP estimates.
         init: `(key, data)` to a start, from a bounded sample of the rows. It is also passed those of `weights`,
-            `labels`, `given` (the user's partial start), `summary` and `gaps` (0 if nothing is missing) that it names.
+            `labels`, `given` (the user's partial start), `summary`, the latent's `digest` and `gaps` (0 if nothing is
+            missing) that it names.
         sample: `(params, key)` to one `(x, z)`. If it names `given`, it is passed one row of covariates.
             For a chain it is `(params, key, z)` to x, and may also name `past`, the outcomes of the last lags.
         statistics: `(params, x, z)` to the sufficient statistics of one complete observation.

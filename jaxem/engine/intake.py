@@ -62,10 +62,10 @@ def take_in(
 
     survey = take_survey(rows, num_values)
     known_rows, known_survey = trees.values((rows, survey))
-    gaps = 0 if model.form is None else None
+    gaps = None if model.form is not None or model.latent.marginalizes else 0
     if not trees.is_traced(known_survey):
         check_data(model, known_rows, known_survey)
-        if model.form is not None:
+        if gaps is None:
             gaps = bound_on_gaps(known_rows) if known_survey.incomplete else 0
         if model.form is not None and num_runs:
             check_columns(known_rows, known_survey, need_start=own_start)

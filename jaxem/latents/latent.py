@@ -129,6 +129,7 @@ class Latent:
         num_values: the number of components; a real z counts as one.
         hard: whether each row goes wholly to one value.
         approximate: whether the E-step has an error of its own, so that the objective may fall.
+        marginalizes: whether it integrates missing entries out itself, and so needs `Rows.gaps`.
     """
 
     if TYPE_CHECKING:
@@ -141,6 +142,7 @@ class Latent:
     else:
         num_values, hard = 1, False
     approximate = False
+    marginalizes = False
 
     @property
     def constraints(self) -> Mapping[str, Constraint]:

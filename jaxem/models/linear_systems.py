@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -53,17 +53,12 @@ def linear_gaussian_ssm(num_states: int, *, log_prior: Callable[[Params], Array]
 
 def state_space(system: Callable[[Params], Mapping[str, Any]], **hooks: Any) -> Model:
     """Return the model whose matrices are `system(params)`, with a gradient M-step. `hooks` are those of `Model`."""
-    latent = _Counted(system)
+    latent = LinearGaussian(system)
     return Model(_Emission(latent), latent, **{"form": _NoClosedForm(), "explain": _explain, **hooks})
 
 
 @dataclass(frozen=True)
-class _Counted(LinearGaussian):
-    told_of_gaps: ClassVar[bool] = True
-
-
-@dataclass(frozen=True)
-class _WithWindows(_Counted):
+class _WithWindows(LinearGaussian):
     num_states: int
 
     def digest(self, rows: Rows, survey: Survey) -> Windows:

@@ -41,9 +41,11 @@ class Windows(NamedTuple):
         assert rows.lanes is not None
         (length, count), steps = rows.lanes.steps.shape, rows.lanes.steps.ravel()
         y, x = split_rows(rows.data, rows.dtype)
-        drawn = coreset(dataclasses.replace(rows, extras=jnp.arange(rows.size)), survey, _NUM_WINDOWS)
+        # Labelled with their numbers, the rows drawn say where they came from.
+        drawn = coreset(dataclasses.replace(rows, labels=jnp.arange(rows.size)), survey, _NUM_WINDOWS)
+        assert drawn.labels is not None
         weights, ahead = drawn.row_weights, jnp.arange(-(-num_states // y.shape[1]) + 2)[:, None]
-        begins = jnp.where(weights > 0, drawn.extras, drawn.extras[weights.argmax()])[None]
+        begins = jnp.where(weights > 0, drawn.labels, drawn.labels[weights.argmax()])[None]
         lane, step = divmod(begins % count * length + begins // count + ahead, length)
         places = step * count + lane
         inside = (lane < count) & (steps[places] == steps[begins] + ahead)

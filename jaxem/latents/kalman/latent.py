@@ -1,10 +1,9 @@
 """The latent whose z is a linear Gaussian chain."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +18,6 @@ from jaxem.latents.kalman.observations import Series
 from jaxem.latents.kalman.system import Regression, System, as_system, emission_density, split_rows
 from jaxem.latents.latent import Answer, Forecast, Inferred, Normal, Sequential, Subject, Term, scalar_from
 from jaxem.rows import outcomes, with_outcomes
-from jaxem.tracing import shortcut
 from jaxem.trees import PyTree
 
 T = TypeVar("T")
@@ -40,8 +38,7 @@ class LinearGaussian(Sequential):
     """
 
     system: Callable[[Any], Mapping[str, Any]]
-    # The engine counts missing entries only for a model that has a form.
-    told_of_gaps: ClassVar[bool] = False
+    marginalizes = True
 
     def __post_init__(self) -> None:
         if not callable(self.system):
@@ -138,10 +135,4 @@ class LinearGaussian(Sequential):
 
     def _ask(self, question: Callable[..., T], subject: Subject, params: PyTree, *arguments: Array) -> T:
         system, series = self._system(params, subject.rows.data, subject.rows.dtype), Series.of(subject.rows)
-
-        def answer(gaps: int) -> T:
-            return smoother.ask(question, system, dataclasses.replace(series, gaps=gaps), *arguments)
-
-        if series.gaps or self.told_of_gaps:
-            return answer(series.gaps)
-        return shortcut(~series.missing.any(), lambda: answer(0), lambda: answer(len(series.y)))
+        return smoother.ask(question, system, series, *arguments)
