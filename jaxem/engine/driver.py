@@ -4,6 +4,7 @@ The EM map appears once in the program, whether a step is plain or extrapolated.
 lets a caller stop between any two steps.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from jax import Array
 
 from jaxem import trees
 from jaxem.engine import averaging
+from jaxem.engine.acceleration import SLOW_GAIN
 from jaxem.engine.ascent import OptimizerState, start_optimizer
 from jaxem.engine.averaging import Average
 from jaxem.engine.coordinates import Chart
@@ -21,7 +23,9 @@ from jaxem.engine.result import Status
 from jaxem.engine.steering import Course, Settings, Trial, set_out, steer
 from jaxem.engine.surrogate import q_gain
 from jaxem.form import Params
+from jaxem.latents.marginal import Marginal, once_near
 from jaxem.latents.monte_carlo import MonteCarlo
+from jaxem.latents.quadrature import Quadrature
 from jaxem.latents.sampler import Sampler
 from jaxem.tracing import shortcut, without_derivatives
 
@@ -44,7 +48,8 @@ class Point(NamedTuple):
 class Run(NamedTuple):
     """The best point so far, and the parameters to try next. `steps` is -1 until the start has had its E-step.
 
-    A random E-step has no best point, only a latest, and carries its `sampler` from step to step.
+    A random E-step has no best point, only a latest, and carries its `sampler` from step to step. A run by
+    a rule is `near` once EM has slowed down.
     """
 
     point: Point
@@ -53,6 +58,7 @@ class Run(NamedTuple):
     status: Array
     course: Course | Average | None
     sampler: Sampler | None
+    near: Array
 
 
 def begin(problem: Problem, settings: Settings, params: Params, optimizer_state: OptimizerState | None) -> Run:
@@ -66,13 +72,25 @@ def begin(problem: Problem, settings: Settings, params: Params, optimizer_state:
     latent = problem.model.latent
     sampler = latent.first_state(problem.rows) if isinstance(latent, MonteCarlo) else None
     course = set_out(chart.origin) if sampler is None else averaging.start(problem, params)
-    return Run(point, params, jnp.int32(-1), jnp.int32(RUNNING), None if settings.textbook else course, sampler)
+    return Run(
+        point,
+        params,
+        jnp.int32(-1),
+        jnp.int32(RUNNING),
+        None if settings.textbook else course,
+        sampler,
+        jnp.array(False),
+    )
 
 
 def advance(problem: Problem, settings: Settings, run: Run) -> Run:
     """Evaluate the candidate, keep it if it is sound, and choose the next."""
     old, params, total = run.point, run.candidate, problem.survey.total
+    problem = _on_the_likelihood(problem, params) if settings.accelerate else problem
     expectation = expect(problem, params, previous=run.sampler)
+    if isinstance(problem.model.latent, Marginal):
+        near = run.near | (expectation.objective - old.objective < SLOW_GAIN * total)
+        expectation, run = expectation._replace(belief=once_near(expectation.belief, near)), run._replace(near=near)
     update = maximize(
         problem,
         params,
@@ -128,7 +146,20 @@ def advance(problem: Problem, settings: Settings, run: Run) -> Run:
     status = jnp.where((status == RUNNING) & (steps >= settings.max_steps), Status.MAX_STEPS, status)
     point = trees.select(accepted | first, new, old)
     sampler = None if run.sampler is None else trees.select(accepted, expectation.belief.state, run.sampler)
-    return Run(point, trees.select(failed, point.params, candidate), steps, status.astype(jnp.int32), course, sampler)
+    return Run(
+        point, trees.select(failed, point.params, candidate), steps, status.astype(jnp.int32), course, sampler, run.near
+    )
+
+
+def _on_the_likelihood(problem: Problem, params: Params) -> Problem:
+    """Let the M-step of a rule climb the likelihood, unless Q is far cheaper or the user says how to raise it."""
+    model, latent = problem.model, problem.model.latent
+    if not isinstance(latent, Quadrature) or model.maximize or model.form or problem.optimizer:
+        return problem
+    if latent.grid_for(problem.subject, params) is not None:
+        return problem
+    marginal = Marginal(latent.num_points, latent.shape, latent.log_latent)
+    return dataclasses.replace(problem, model=dataclasses.replace(model, latent=marginal))
 
 
 def _lowers_q(problem: Problem, params: Params, expectation: Expectation, update: Update, fell: Array) -> Array:

@@ -58,13 +58,13 @@ class _Search(NamedTuple):
     steps: Array
 
 
-def find_peaks(integrand: Integrand, size: int) -> Peak:
-    """Return the peaks for a z of `size` entries, with their first and second implicit derivatives."""
+def find_peaks(integrand: Integrand, size: int, order: int) -> Peak:
+    """Return the peaks for a z of `size` entries, with implicit derivatives up to an `order`."""
     point = without_derivatives(lambda: _search(integrand, size))
     found = point.peak
     mode, converged = found.mode, found.curved & (point.aim < _tolerance(found.mode))
     # Each step at a fixed curvature makes one more order of derivatives right.
-    for _ in range(2):
+    for _ in range(order):
         gradient = integrand.sum(lambda term, z: jax.grad(term)(z), mode)
         gradient -= jnp.where(converged[:, None], 0, lax.stop_gradient(gradient))
         mode += jnp.where(found.level[:, None], times_covariance(found.root, gradient), 0)

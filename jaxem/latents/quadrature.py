@@ -8,7 +8,7 @@ Kass and Kadane, 1989). The gradient of Q is then exactly that of the approximat
 import functools
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxem import linalg, trees
-from jaxem.latents.grid import lay_grid
+from jaxem.latents.grid import Grid, lay_grid
 from jaxem.latents.integrand import Integrand
 from jaxem.latents.latent import Answer, Inferred, Normal, Subject, Term
 from jaxem.latents.modes import Peak, apply, find_peaks, times_covariance
@@ -40,6 +40,11 @@ class _Integral(NamedTuple):
     cloud: Cloud
     units: Array
 
+    @property
+    def cancelled(self) -> Array:
+        """The size of what cancels in the evidence. Far from the origin, the rounding of z itself shows."""
+        return self.peak.size + apply(jnp.abs(self.peak.whitener), jnp.abs(self.peak.mode)).sum(1)
+
 
 @dataclass(frozen=True)
 class Quadrature(Real):
@@ -51,6 +56,7 @@ class Quadrature(Real):
     num_points: int
     shape: tuple[int, ...] = ()
     log_latent: LogLatent | None = None
+    _order: ClassVar[int] = 2
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -65,13 +71,18 @@ class Quadrature(Real):
     def num_nodes(self, rows: Rows) -> int:
         return self.num_points**self.size
 
+    def grid_for(self, subject: Subject, params: PyTree) -> Grid | None:
+        """Return the nodes that all rows may share, if there can be any."""
+        if self.size > 1 or self.num_points <= _MOST_CORRECTED_POINTS or subject.rows.units or subject.statistics:
+            return None
+        return lay_grid(functools.partial(self._of_both, subject), params, subject.rows)
+
     def expect(self, subject: Subject, params: PyTree, previous: None) -> Inferred:
-        rows, grid = subject.rows, None
-        if self.size == 1 and self.num_points > _MOST_CORRECTED_POINTS and not (rows.units or subject.statistics):
-            grid = lay_grid(functools.partial(self._of_both, subject), params, rows)
+        rows, grid = subject.rows, self.grid_for(subject, params)
+        adaptive = jax.jit(lambda: self._conclude(subject, params, self._adapt(subject, params)))
         if grid is None:
-            return self._adapt(subject, params)
-        tried, adaptive = without_derivatives(lambda: grid.total(rows)), jax.jit(lambda: self._adapt(subject, params))
+            return adaptive()
+        tried = without_derivatives(lambda: grid.total(rows))
 
         def on_grid() -> tuple[Inferred, Array, bool]:
             # Derivatives belong in this branch: those of a failed attempt may be NaN.
@@ -90,16 +101,16 @@ class Quadrature(Real):
         grid, features, used = belief.state
         return [grid.term(subject.rows, features, used), *(term._replace(active=~used) for term in terms)]
 
-    def _adapt(self, subject: Subject, params: PyTree) -> Inferred:
+    def _adapt(self, subject: Subject, params: PyTree) -> Finding:
         def infer(integrand: Integrand, _: None) -> Finding:
             peak, log_evidence, cloud, _units = integral = self._integrate(integrand)
             if self.num_points <= _MOST_CORRECTED_POINTS:
                 cloud = cloud._replace(correction=_correction(integrand, integral), level=None)
-            # Far from the origin, the rounding of z itself shows.
-            remoteness = apply(jnp.abs(peak.whitener), jnp.abs(peak.mode)).sum(1)
-            return Finding(log_evidence, peak.size + remoteness, cloud)
+            return Finding(
+                log_evidence, integral.cancelled, _with_flanks(cloud, peak) if self.num_points == 1 else cloud
+            )
 
-        return self._conclude(subject, params, self._over_units(subject, params, infer, self.num_nodes(subject.rows)))
+        return self._over_units(subject, params, infer, self.num_nodes(subject.rows))
 
     def posterior(self, subject: Subject, params: PyTree) -> Answer:
         def describe(integrand: Integrand, _: None) -> tuple[Array, Normal]:
@@ -109,7 +120,7 @@ class Quadrature(Real):
         return self._as_answer(*self._over_units(subject, params, describe, self.num_nodes(subject.rows)))
 
     def _integrate(self, integrand: Integrand) -> _Integral:
-        peak = find_peaks(integrand, self.size)
+        peak = find_peaks(integrand, self.size, self._order)
         points, log_weights = (jnp.asarray(table, peak.mode.dtype)[None] for table in _rule(self.num_points, self.size))
         points = jnp.broadcast_to(points, (len(peak.mode), *points.shape[1:]))
         nodes, heights = peak.mode[:, None], jnp.zeros_like(peak.height)[:, None]
@@ -138,6 +149,15 @@ class Laplace(Quadrature):
     num_points: int = field(default=1, init=False, repr=False)
 
 
+def _with_flanks(cloud: Cloud, peak: Peak) -> Cloud:
+    """Split the value at a single node in two, along its tangent. The mean stays, and the spread is information."""
+    assert cloud.correction is not None
+    turns = jnp.arange(peak.mode.size, dtype=peak.mode.dtype).reshape(peak.mode.shape)
+    flank = lax.stop_gradient(apply(peak.root, jnp.sign(jnp.cos(turns**2))))[:, None]
+    correction = cloud.correction._replace(shift=cloud.correction.shift + jnp.concatenate([flank, -flank], 1))
+    return cloud._replace(probabilities=cloud.probabilities.repeat(2, 1) / 2, correction=correction)
+
+
 @functools.cache
 def _rule(num_points: int, size: int) -> tuple[np.ndarray, np.ndarray]:
     """Return the nodes, (P, d), and the log weights for integrals against exp(-|u|² / 2)."""
@@ -159,4 +179,4 @@ def _correction(integrand: Integrand, integral: _Integral) -> Correction:
         lambda term, z, spread: jax.grad(lambda z: bend(term, z, spread))(z), peak.mode, spread, cost=spread[0].size
     )
     shift = times_covariance(peak.root, slopes.sum(1) + skew)
-    return Correction(peak.mode, jnp.where(peak.level[:, None], shift, 0), jnp.nan_to_num(spread))
+    return Correction(peak.mode, jnp.where(peak.level[:, None], shift, 0)[:, None], jnp.nan_to_num(spread))

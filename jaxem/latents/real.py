@@ -26,16 +26,19 @@ _MOST_STORED = 1 << 31
 
 
 class Correction(NamedTuple):
-    """What an expectation of g adds to its nodes' sum: `shift` · ∇g + tr(`spread` ∇²g), both at `point`."""
+    """What the value of g at a node gets added: `shift` · ∇g + tr(`spread` ∇²g), both at `point`.
+
+    `shift` is (U, 1, d), or else (U, P, d) to make P values out of a single node.
+    """
 
     point: Array
     shift: Array
     spread: Array
 
     def of(self, function: Callable[[Array], PyTree]) -> PyTree:
-        """Return the correction for one unit."""
-        slope = jax.jvp(function, (self.point,), (self.shift,))[1]
-        return jax.tree.map(jnp.add, slope, bend(function, self.point, self.spread))
+        """Return the corrections for one unit."""
+        slopes = jax.vmap(lambda shift: jax.jvp(function, (self.point,), (shift,))[1])(self.shift)
+        return jax.tree.map(lambda slope, bent: slope + bent[None], slopes, bend(function, self.point, self.spread))
 
 
 class Cloud(NamedTuple):
@@ -57,7 +60,7 @@ class Cloud(NamedTuple):
         values = jax.vmap(function)(self.nodes)
         if self.correction is None:
             return values
-        return jax.tree.map(lambda plain, extra: plain + extra[None], values, self.correction.of(function))
+        return jax.tree.map(jnp.add, values, self.correction.of(function))
 
     def moments(self) -> Normal:
         """Return the means and the covariances of the nodes."""
@@ -69,7 +72,7 @@ class Cloud(NamedTuple):
 
 
 class Finding(NamedTuple):
-    """The E-step of U units: log p(x), the size of what cancels in it, the posterior, and a sampler's state."""
+    """The E-step of U units: log p(x), the size of what cancels in it, the posterior, and what else is kept."""
 
     log_evidence: Array
     cancelled: Array
@@ -169,8 +172,7 @@ class Real(Latent):
         rows = subject.rows
 
         def visit(rows: Rows, given: PyTree) -> T:
-            of_row, of_unit = (lambda x, z: self._of_row(subject, params, x, z)), (lambda z: self._of_unit(params, z))
-            return function(Integrand(rows, of_row, of_unit), given)
+            return function(self._integrand(subject._replace(rows=rows), params), given)
 
         if rows.units is not None:
             return visit(rows, given)
@@ -178,6 +180,10 @@ class Real(Latent):
         return map_blocks(
             lambda block: visit(block.rows, block.rows.extras), dataclasses.replace(rows, extras=given), size
         )
+
+    def _integrand(self, subject: Subject, params: PyTree) -> Integrand:
+        of_row, of_unit = functools.partial(self._of_row, subject, params), functools.partial(self._of_unit, params)
+        return Integrand(subject.rows, of_row, of_unit)
 
     def _conclude(self, subject: Subject, params: PyTree, finding: Finding) -> Inferred:
         weights, cloud = unit_weights(subject.rows), finding.cloud

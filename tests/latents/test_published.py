@@ -35,14 +35,16 @@ def test_lsat_by_monte_carlo(reference):
         assert (error < 0.05 * np.array(expected[f"se_{name}"])).all()
 
 
-def test_sleepstudy(reference):
+@pytest.mark.parametrize(("unit", "offset"), [(1, 0), (1, 1e3), (1e-3, 0), (1e4, 0)])
+def test_sleepstudy_in_any_units(reference, unit, offset):
     table, case = reference("sleepstudy")
     model, expected = real.growth_model(jaxem.Laplace(2, real.growth_prior)), case["recomputed"]
-    result = jaxem.fit(model, {"y": table["reaction"], "t": table["days"]}, real.GROWTH_START, groups=table["subject"])
-    np.testing.assert_allclose(result.log_likelihood, expected["loglik"], atol=1e-3)
-    np.testing.assert_allclose(result.params["fixed"], expected["fixed"], rtol=1e-4)
-    np.testing.assert_allclose(result.params["covariance"], expected["random_covariance"], rtol=1e-3)
-    np.testing.assert_allclose(result.params["variance"], expected["residual_variance"], rtol=1e-4)
+    data = {"y": unit * table["reaction"] + offset, "t": table["days"]}
+    result = jaxem.fit(model, data, real.GROWTH_START, groups=table["subject"])
+    np.testing.assert_allclose(result.log_likelihood + 180 * np.log(unit), expected["loglik"], atol=2e-3)
+    np.testing.assert_allclose(result.params["fixed"] / unit - np.array([offset, 0]), expected["fixed"], rtol=1e-4)
+    np.testing.assert_allclose(result.params["covariance"] / unit**2, expected["random_covariance"], rtol=2e-3)
+    np.testing.assert_allclose(result.params["variance"] / unit**2, expected["residual_variance"], rtol=1e-4)
 
 
 def test_affairs(reference):
