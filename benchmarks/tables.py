@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks import chains, factors, items, measures
+from benchmarks import chains, factors, items, measures, scale
 from benchmarks.report import Finding, Goal
 from benchmarks.state_space import StateSpaceTask
 from benchmarks.tasks import NUM_CATEGORIES, UPDATES, Task
@@ -67,6 +67,18 @@ _SMALL = Task("full", 500, 2, 3)
 _LAYER = Task("full", 100_000, 8, 8, separation=7)
 _QUICK_START = Goal(aim=2, unit=" s", lower=True)
 _LITTLE_MEMORY = Goal(300, unit=" MB", lower=True)
+_FOUR_GIGABYTES = Task("full", 62_500_000, 16, 16, steps=5)
+_GROWING = [
+    *(
+        ("ours.textbook", Task(family, 200_000, 8, 8))
+        for family in ("full", "diag", "kmeans", "poisson", "categorical")
+    ),
+    ("ours.automatic", Task("norm", 200_000, 8, 8)),
+    ("ours.adam", Task("cauchy", 50_000, 8, 8, steps=5)),
+    ("own_hmm.textbook", chains.ChainTask("hmm", 100_000, 2, 4, batch=1)),
+    ("own_factors.fit", Task("factors", 50_000, 50, 5)),
+    ("own_items.fit", Task("items", 10_000, 20, 1)),
+]
 
 TABLES = {
     "Gaussian mixtures: time per step": [
@@ -128,6 +140,16 @@ TABLES = {
     "Peak resident memory beyond the data, which is a JAX or a NumPy array": [
         Row("memory-jax", partial(measures.memory, "textbook"), _LARGE, _LITTLE_MEMORY),
         Row("memory-numpy", partial(measures.memory, "from_numpy"), _LARGE, _LITTLE_MEMORY),
+    ],
+    "Streams, two CPU devices and online EM": [
+        Row("stream-rate", scale.stream_rate, _FOUR_GIGABYTES, Goal(0.7)),
+        Row("stream-memory", scale.stream_memory, _FOUR_GIGABYTES, Goal(1000, unit=" MB", lower=True)),
+        Row("two-devices", scale.two_devices, Task("full", 1_000_000, 2, 8), Goal(1.5)),
+        Row("online", scale.online, Task("full", 10_000_000, 8, 8), Goal(10, unit=" millinats", lower=True)),
+    ],
+    "Ten times the rows: time per fit": [
+        Row(f"growth-{task.family}", partial(scale.growth, entry), task, Goal(12, lower=True))
+        for entry, task in _GROWING
     ],
     "The first call of a process": [
         Row("first-built-in", partial(measures.first_call, "default"), _SMALL, _QUICK_START),
