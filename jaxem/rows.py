@@ -78,6 +78,10 @@ class Layout:
         """Yield the rows as the user knows them, each lot after the words that lead a message about it."""
         raise NotImplementedError
 
+    def beside(self, params: PyTree) -> PyTree:
+        """Return parameters that can enter a program with these rows."""
+        return params
+
     def place(self, row: int) -> str:
         """Name a row for the user."""
         return f"row {row}"

@@ -112,7 +112,8 @@ def _stretch(problem: Problem, settings: Settings, search: Search, budget: int) 
     ahead, failed = compiled(_proceed, outermost=True, hot=problem.is_large)(problem, settings, search, budget)
     if failed:
         return _stretch(paths.guarded(problem), settings, search, 1)
-    seconds = time.perf_counter() - began
+    # Processes that share the rows must stop at the same steps, which their clocks would not agree on.
+    seconds = _STRETCH_SECONDS if jax.process_count() > 1 else time.perf_counter() - began
     return problem, ahead, int(np.clip(budget * _STRETCH_SECONDS / seconds, 1, 64 * budget))
 
 

@@ -53,6 +53,7 @@ def take_in(
     if annotations.get("groups") is not None and model.by_group is not None:
         model = dataclasses.replace(model.by_group, automatic=model.automatic)
     (rows, packing), given = as_rows(model, data, **annotations), as_params(params, argument)
+    given = given if rows.layout is None else rows.layout.beside(given)
     num_values, own_start = model.latent.num_values, not jax.tree.leaves(given)
     if own_start and (model.init is None or argument != "init"):
         raise ValueError(f"{argument} is needed" + ": this model has no start of its own." * (argument == "init"))

@@ -87,7 +87,7 @@ def online_em(
             start = fit(bare, sample, init, key=key, fixed=fixed, tol=0, max_steps=0, **beside).params
         params, finished = _iterate(step, reader, pilot, start, passes, batch_size)
     finally:
-        reader.chunks.rest()
+        reader.rest()
     return params if finished else fit(model, data, params, weights=weights, labels=labels, fixed=fixed).params
 
 

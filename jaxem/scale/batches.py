@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxem.arrays import as_arrays, count_rows, shaped
 from jaxem.scale.chunks import Table
-from jaxem.scale.stream import Chunk, Stream, unmapped
+from jaxem.scale.stream import Chunk, Slices, Stream, unmapped
 from jaxem.trees import PyTree
 
 _PILOT_ROWS, _PILOT_NUMBERS = 1 << 16, 1 << 24
@@ -35,7 +35,7 @@ def interleaved(data: Any, weights: Any, labels: Any) -> Stream:
                 unmapped(leaf[:0])
         return Chunk(own, **beside)
 
-    return Stream(read, count)
+    return Slices(read, count)
 
 
 class Pilot:

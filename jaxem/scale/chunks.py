@@ -1,7 +1,6 @@
 """The chunks of a stream: read ahead on a thread, checked, and laid out alike."""
 
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +12,7 @@ from jaxem.arrays import as_arrays, as_labels, count_rows, shaped
 from jaxem.latents.latent import Sequential
 from jaxem.model import Model
 from jaxem.parts import leading
+from jaxem.scale.ahead import Ahead
 from jaxem.scale.stream import Chunk, Stream, unmapped
 from jaxem.trees import PyTree
 
@@ -36,23 +36,18 @@ class Table(NamedTuple):
         return {trees.name("data", path): leaf.shape[1:] for path, leaf in trees.by_path(self.data).items()}
 
 
-def in_chunk(index: int) -> str:
-    """Return the words that lead a message about a chunk."""
-    return f"In chunk {index} of the stream: "
-
-
 def read_chunk(stream: Stream, index: int) -> Chunk | None:
     """Return a chunk as the user gave it, or None if it is empty."""
     try:
         chunk = stream.read(index)
     except Exception as error:
         kind = ValueError if isinstance(error, ValueError) else OSError
-        raise kind(f"Could not read chunk {index} of the stream: {type(error).__name__}: {error}") from error
+        raise kind(f"Could not read {stream.name(index)}: {type(error).__name__}: {error}") from error
     chunk = chunk if isinstance(chunk, Chunk) else Chunk(chunk)
     if chunk.data is None:
-        raise ValueError(f"{in_chunk(index)}read returned None, and not data.")
+        raise ValueError(f"In {stream.name(index)}: read returned None, and not data.")
     if trees.is_traced(vars(chunk)):
-        raise ValueError(f"{in_chunk(index)}read returned a traced value, but a stream has no derivative in its data.")
+        raise ValueError(f"{stream.name(index)} is traced, but a stream has no derivative in its data.")
     leaves = jax.tree.leaves(chunk.data, is_leaf=trees.is_numbers)
     if all(getattr(leaf, "shape", ())[:1] == (0,) for leaf in leaves):
         return None
@@ -81,18 +76,15 @@ class Chunks:
     """Reads the next chunk while the caller works on this one, and holds no others."""
 
     def __init__(self, model: Model, stream: Stream, order: Any = None) -> None:
-        self._model, self._stream = model, stream
+        self._model, self.stream = model, stream
         self.order = range(stream.num_chunks) if order is None else order
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="jaxem-stream")
-        self._held: dict[int, Future[Table | None]] = {}
+        self._ahead = Ahead(self._load)
         self._shapes: tuple[int, Any] | None = None
         self._marks: dict[int, tuple[int, int]] = {}
 
     def __getitem__(self, turn: int) -> Table | None:
         """Return the chunk that has this turn in the order, or None if it is empty."""
-        wanted = dict.fromkeys((turn, (turn + 1) % len(self.order)))
-        self._held = {n: self._held.get(n) or self._thread.submit(self._load, int(self.order[n])) for n in wanted}
-        return self._held[turn].result()
+        return self._ahead.get(int(self.order[turn]), int(self.order[(turn + 1) % len(self.order)]))
 
     def __iter__(self) -> Iterator[tuple[int, Table]]:
         """Yield the chunks that have rows, with their numbers."""
@@ -102,12 +94,11 @@ class Chunks:
 
     def rest(self) -> None:
         """Wait for the read in progress, and let the chunks and the thread go."""
-        self._thread.shutdown(cancel_futures=True)
-        self._held, self._thread = {}, ThreadPoolExecutor(1, thread_name_prefix="jaxem-stream")
+        self._ahead.rest()
 
     def _load(self, index: int) -> Table | None:
-        chunk = read_chunk(self._stream, index)
-        with leading(in_chunk(index)):
+        chunk = read_chunk(self.stream, index)
+        with leading(f"In {self.stream.name(index)}: "):
             table = None if chunk is None else as_table(self._model, chunk)
             self._compare(index, table)
         return table

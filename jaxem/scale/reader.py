@@ -1,6 +1,5 @@
 """The host's side of a stream: one pass to learn its size, and then pieces of any fixed length on demand."""
 
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,7 +11,8 @@ from jaxem.arrays import arithmetic_dtype, check_narrowing, converted, device_dt
 from jaxem.latents.latent import Sequential
 from jaxem.model import Model
 from jaxem.rows import Rows, outcomes, with_outcomes
-from jaxem.scale.chunks import Chunks, Table, in_chunk
+from jaxem.scale.ahead import Ahead
+from jaxem.scale.chunks import Chunks, Table
 from jaxem.scale.stream import Stream
 from jaxem.sequences import Extent
 from jaxem.trees import PyTree
@@ -33,7 +33,7 @@ class Reader:
     """
 
     def __init__(self, model: Model, stream: Stream, order: Any = None) -> None:
-        self.chunks, self._lock = Chunks(model, stream, order), threading.Lock()
+        self.chunks, self._pieces = Chunks(model, stream, order), Ahead(lambda key: self._cut(*key))
         self._model, self._num_chunks = model, stream.num_chunks
         self.failure: BaseException | None = None
         self.packing: sequences.Packing | None = None
@@ -68,7 +68,7 @@ class Reader:
 
     def piece(self, index: int, size: int) -> PyTree:
         """Return the data, weights and labels of `size` rows. Copies of the example fill the last piece."""
-        return self._rows(index * size, min((index + 1) * size, self.size), size)
+        return self._pieces.get((index, size), ((index + 1) % -(-self.size // size), size))
 
     def around(self, start: int, size: int) -> PyTree:
         """Like `piece`, from any row on. After the last row comes the first."""
@@ -77,17 +77,26 @@ class Reader:
         parts = self._rows(start, start + head, head), self._rows(0, size - head, size - head)
         return parts[0] if head == size else jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
 
+    def rest(self) -> None:
+        """Let go of the chunks and of the thread, until the next piece is wanted."""
+        self._pieces.rest()
+        self.chunks.rest()
+
     def on_host(self) -> Iterator[tuple[str, Rows]]:
         """Yield each chunk, after the words that lead a message about it."""
         for index, table in self.chunks:
             with np.errstate(over="ignore"):
                 data = jax.tree.map(lambda leaf, like: leaf.astype(like.dtype), table.data, self.example[0])
-            yield in_chunk(index), Rows(data, table.weights, table.labels, dtype=self.dtype)  # type: ignore[arg-type]
+            rows = Rows(data, table.weights, table.labels, dtype=self.dtype)  # type: ignore[arg-type]
+            yield f"In {self.chunks.stream.name(index)}: ", rows
 
     def place(self, row: int) -> str:
         """Name a row by its chunk."""
         turn = self._starts.searchsorted(row, side="right") - 1
-        return f"row {row - self._starts[turn]} of chunk {self.chunks.order[turn]}"
+        return f"row {row - self._starts[turn]} of {self.chunks.stream.name(self.chunks.order[turn])}"
+
+    def _cut(self, index: int, size: int) -> PyTree:
+        return self._rows(index * size, min((index + 1) * size, self.size), size)
 
     def _measured(self, lengths: list[Any]) -> None:
         """Take note of the lengths of each chunk's sequences."""
@@ -95,7 +104,7 @@ class Reader:
     def _rows(self, start: int, stop: int, room: int) -> PyTree:
         columns = jax.tree.map(lambda leaf: np.empty((room, *leaf.shape[1:]), leaf.dtype), self.example)
         at = start
-        with self._lock, np.errstate(over="ignore"):
+        with np.errstate(over="ignore"):
             while at < stop:
                 index = int(self._starts.searchsorted(at, side="right")) - 1
                 table, first, end = self.chunks[index], self._starts[index], min(stop, self._starts[index + 1])
@@ -118,7 +127,7 @@ class LaneReader(Reader):
         cut: whether a sequence may go on from one lane into the next.
     """
 
-    def piece(self, index: int, size: int) -> PyTree:
+    def _cut(self, index: int, size: int) -> PyTree:
         """Also return each row's step in its sequence."""
         first, last = self._begins.searchsorted([index * size, (index + 1) * size])
         start, stop = int(self._ends[first] - self._lengths[first]), int(self._ends[last - 1])

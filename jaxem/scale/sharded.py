@@ -69,6 +69,12 @@ class Sharded(Layout):
     def on_host(self, rows: Rows) -> Iterator[tuple[str, Rows]]:
         yield "", self.collect(jax.tree.map(np.asarray, everywhere(rows)))
 
+    def beside(self, params: PyTree) -> PyTree:
+        if trees.is_traced(params) or not isinstance(self.mesh, Mesh):
+            return params
+        # An earlier fit's may be bound to other devices.
+        return jax.device_get(everywhere(params))
+
     def constrained(self, tree: T, spec: PartitionSpec) -> T:
         """Tell the compiler where some arrays are to lie."""
         return lax.with_sharding_constraint(tree, NamedSharding(self.mesh, spec))

@@ -46,6 +46,20 @@ class Stream:
         if not isinstance(self.num_chunks, Integral) or self.num_chunks < 1:
             raise ValueError(f"num_chunks must be a positive integer, but it is {self.num_chunks!r}.")
 
+    def name(self, index: int) -> str:
+        """Return what a message calls a chunk."""
+        return f"chunk {index} of the stream"
+
+
+@dataclass(frozen=True, eq=False)
+class Slices(Stream):
+    """A stream cut from the user's arrays. Chunk i begins at row i times `step`, if they are in order."""
+
+    step: int | None = None
+
+    def name(self, index: int) -> str:
+        return "a mini-batch" if self.step is None else f"the slice of data that begins at row {index * self.step}"
+
 
 def is_large_file(data: Any) -> bool:
     """Tell whether the data is NumPy arrays, of which many bytes are mapped from files."""
@@ -64,7 +78,7 @@ def in_slices(data: Any, weights: Any, labels: Any) -> Stream:
         own = jax.tree.map(lambda leaf: leaf[index * step : (index + 1) * step], (data, weights, labels))
         return Chunk(own[0], weights=own[1], labels=own[2])
 
-    return Stream(read, -(-size // step))
+    return Slices(read, -(-size // step), step)
 
 
 def unmapped(value: Any) -> Any:

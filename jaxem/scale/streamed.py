@@ -32,6 +32,7 @@ from jaxem.units import Units, depth_for
 T = TypeVar("T")
 
 _readers: dict[int, Reader] = {}
+_lingering: list[Reader] = []
 _numbers = itertools.count()
 _opened: ContextVar[list[int] | None] = ContextVar("opened", default=None)
 
@@ -59,8 +60,12 @@ def streams() -> Iterator[Callable[[T], T]]:
     finally:
         _opened.reset(token)
         for number in numbers:
-            # A traced program has yet to run, and may do so at any time.
-            (_readers[number] if traced else _readers.pop(number)).chunks.rest()
+            # A traced program has yet to run, and may do so at any time. Nothing says when it has.
+            _readers[number].rest()
+            if traced:
+                _lingering.append(_readers[number])
+            else:
+                del _readers[number]
 
 
 def can_open() -> bool:
@@ -73,6 +78,8 @@ def open_stream(model: Model, stream: Stream) -> tuple[Rows, Packing | None]:
     numbers = _opened.get()
     if numbers is None:
         raise ValueError("data is a Stream, but this function needs its rows in memory. Give it one chunk.")
+    for earlier in _lingering:
+        earlier.rest()
     numbers.append(number := next(_numbers))
     reader = _readers[number] = (LaneReader if isinstance(model.latent, Sequential) else Reader)(model, stream)
     reader.measure()
