@@ -71,9 +71,10 @@ class Posterior(NamedTuple):
         responsibilities = self.responsibilities
         # XLA's CPU library transposes the right operand, so that should be the smaller one.
         # Without the barrier, XLA would fold the last transpose into the product and swap them back.
+        # In a shard, XLA would carry out an operand's written transpose, which `inner` does without.
         if len(features) > len(responsibilities) or len(responsibilities) <= 8:
-            return lax.optimization_barrier(features @ responsibilities.T).T
-        return responsibilities @ features.T
+            return lax.optimization_barrier(jnp.inner(features, responsibilities)).T
+        return jnp.inner(responsibilities, features)
 
 
 @dataclass(frozen=True)
