@@ -1,6 +1,7 @@
 """What the pictures draw, against formulas. The notebooks draw them from real fits."""
 
 import dataclasses
+from xml.etree import ElementTree
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -45,6 +46,16 @@ def test_convergence():
     ax = plt.subplots()[1]
     assert plot.convergence({"one": result_with([-3, -2, np.nan], 1), "two": result_with([-4], 0)}, ax=ax) is ax
     assert [(line.get_label(), list(line.get_ydata())) for line in ax.lines] == [("one", [-3, -2]), ("two", [-4])]
+
+
+def test_a_result_is_a_table_in_a_notebook():
+    params = {"a<b": np.arange(2), "many": np.zeros((5, 6), np.float32)}
+    result = dataclasses.replace(result_with([0], 7), params=params, status=np.int32(1), emptied=np.array([0, 1]))
+    cells = {name.text: cell for name, cell in ElementTree.fromstring(result._repr_html_())}
+    assert cells["status"].text.startswith("MAX_STEPS after 7 steps: it reached")
+    assert (cells["emptied"].text, cells["a<b"].findtext("pre")) == ("components [1]", "[0 1]")
+    assert cells["many"].findtext("details/summary") == "float32[5, 6]"
+    assert dataclasses.replace(result, status=np.zeros(2, int))._repr_html_() is None
 
 
 def test_ellipses_lie_two_deviations_out():

@@ -1,6 +1,7 @@
 """What a fit returns."""
 
 import enum
+import html
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -97,8 +98,13 @@ class Result:
         """Whether the fit ended near a local maximum."""
         return self.status == np.int32(Status.CONVERGED)
 
+    @property
+    def _is_one_fit(self) -> bool:
+        known = isinstance(self.status, Array | np.ndarray | np.generic) and not trees.is_traced(self)
+        return known and not self.status.ndim
+
     def __repr__(self) -> str:
-        if not isinstance(self.status, Array | np.ndarray | np.generic) or trees.is_traced(self) or self.status.ndim:
+        if not self._is_one_fit:
             return f"Result(status={self.status!r}, log_likelihood={self.log_likelihood!r}, params={self.params!r})"
         lines = [
             f"{Status(int(self.status)).name} after {int(self.num_steps)} steps",
@@ -114,6 +120,29 @@ class Result:
                 text = np.array2string(np.asarray(leaf), precision=4, prefix=label)
                 lines.append(label + text.replace("\n\n", "\n"))
         return "\n".join(lines)
+
+    def _repr_html_(self) -> str | None:
+        """Return the table that a notebook shows, with advice on a bad ending."""
+        if not self._is_one_fit:
+            return None
+        status = Status(int(self.status))
+        texts = {
+            "status": f"{status.name} after {int(self.num_steps)} steps"
+            + f": {_ADVICE.get(status)}" * (status in _ADVICE),
+            "log-likelihood": f"{float(self.log_likelihood):.7g}" + " (approximate)" * bool(self.approximate),
+            "objective": f"{float(self.objective):.7g}",
+            **{flag: f"components {which}" for flag, which in _flagged(self).items()},
+        }
+        rows = [(name, html.escape(text)) for name, text in texts.items()]
+        for path, leaf in trees.by_path(self.params).items():
+            values = np.array2string(np.asarray(leaf), precision=4, threshold=400).replace("\n\n", "\n")
+            cell = f'<pre style="margin: 0; background: none">{values}</pre>'
+            if np.size(leaf) > 24:
+                cell = f"<details><summary>{leaf.dtype}{list(leaf.shape)}</summary>{cell}</details>"
+            rows.append((html.escape("/".join(path) or "params"), cell))
+        style = 'style="text-align: left; vertical-align: top"'
+        body = "".join(f"<tr><th {style}>{name}</th><td {style}>{cell}</td></tr>" for name, cell in rows)
+        return f"<table>{body}</table>"
 
 
 def _flagged(result: Result) -> dict[str, list[int]]:
