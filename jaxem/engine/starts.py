@@ -10,14 +10,14 @@ from jax import Array, lax
 from jaxem import trees
 from jaxem.engine.coordinates import Chart
 from jaxem.engine.problem import Problem
+from jaxem.engine.stretches import sample_with_stretches
 from jaxem.engine.surrogate import squared_scores
-from jaxem.engine.survey import coreset
 from jaxem.form import Params
 from jaxem.model import Model, call_hook
 from jaxem.rows import Rows
 
 
-def call_init(model: Model, key: Array, rows: Rows, given: Params, summary: Any, digest: Any = None) -> Params:
+def call_init(model: Model, key: Array, rows: Rows, given: Params, summary: Any, digest: Any = None, stretches: Any = None) -> Params:
     """Return the model's own start from a sample of rows."""
     assert model.init is not None
     optional = {
@@ -27,6 +27,7 @@ def call_init(model: Model, key: Array, rows: Rows, given: Params, summary: Any,
         "summary": summary,
         "digest": digest,
         "gaps": rows.gaps,
+        "stretches": stretches,
     }
     start = call_hook(model.init, key, rows.data, **optional)
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, rows.dtype), start, is_leaf=trees.is_numbers)
@@ -41,10 +42,10 @@ def make_starts(problem: Problem, given: Params, complete: bool, key: Array, cou
         return _join(given, jax.vmap(problem.outward)(others))
 
     num_values = problem.model.latent.num_values
-    rows = coreset(problem.rows, problem.survey, max(4096, 16 * num_values))
+    rows, stretches = sample_with_stretches(problem.rows, problem.survey, max(4096, 16 * num_values))
 
     def own_start(given: Params, key: Array) -> Params:
-        start = call_init(problem.model, key, rows, given, problem.summary, problem.digest)
+        start = call_init(problem.model, key, rows, given, problem.summary, problem.digest, stretches)
         known = trees.by_path(given)
         leaves = [known.get(path, leaf) for path, leaf in trees.by_path(start).items()]
         return jax.tree.unflatten(jax.tree.structure(start), leaves)
@@ -58,6 +59,7 @@ def make_starts(problem: Problem, given: Params, complete: bool, key: Array, cou
     if count == 1:
         return _stack_one(first)
     held = {name: first[name] for name in problem.space.held_names} if isinstance(first, dict) else {}
+    held = problem.model.latent.structure(given) | held
     others = lax.map(functools.partial(own_start, held), jax.random.split(key, count - 1))
     return _join(first, jax.vmap(functools.partial(_keep_held, problem, first))(others))
 

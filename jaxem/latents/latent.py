@@ -149,6 +149,10 @@ class Latent:
         """The constraints of the parameters that the latent itself reads."""
         return {}
 
+    def structure(self, given: PyTree) -> dict[str, Array]:
+        """Return parameters for a restart that forbid what the `given` ones forbid."""
+        return {}
+
     def digest(self, rows: Rows, survey: Survey) -> PyTree:
         """Return what a fit needs to compute only once."""
         return None

@@ -64,14 +64,11 @@ class Components(Form):
         gaps: int | None,
     ) -> Params:
         """Start from a k-means clustering of the rows, or from the nearest of the given components."""
-        size, strength = self.num_components, {PRIOR_STRENGTH: 1.0} if self.prior else {}
+        size = self.num_components
 
         def from_points(points: Array, centres: Array | None = None) -> tuple[Array, Params]:
             groups = self.groups(key, points, weights, labels, centres=centres, complete=gaps == 0)
-            partition = Partition(data, weights, groups, size)
-            # No component starts with a weight of zero, which it could never leave.
-            counts = partition.shares.sum(1) + 0.01 * weights.sum() / size
-            return counts / counts.sum(), self.family.start(partition, given, summary)
+            return self.from_groups(Partition(data, weights, groups, size), given, summary)
 
         def with_likelihood(points: Array) -> tuple[tuple[Array, Params], Array]:
             shares, params = from_points(points)
@@ -86,7 +83,17 @@ class Components(Form):
         else:
             starts, likelihoods = lax.map(with_likelihood, views)
             shares, params = jax.tree.map(lambda leaf: leaf[jnp.argmax(likelihoods)], starts)
-        return self.mixing(shares, data) | params | strength
+        return self.completed(shares, params, data)
+
+    def from_groups(self, partition: Partition, given: Params, summary: Summary) -> tuple[Array, Params]:
+        """Return the groups' shares of the rows, and the family's start."""
+        # No component starts with a weight of zero, which it could never leave.
+        counts = partition.shares.sum(1) + 0.01 * partition.weights.sum() / self.num_components
+        return counts / counts.sum(), self.family.start(partition, given, summary)
+
+    def completed(self, shares: Array, params: Params, data: PyTree) -> Params:
+        """Add the model's other parameters to the family's."""
+        return self.mixing(shares, data) | params | ({PRIOR_STRENGTH: 1.0} if self.prior else {})
 
     def kernel(self, params: Params, setting: Setting) -> Kernel:
         return self.family.kernel(params, setting)

@@ -1,25 +1,36 @@
 """Hidden Markov models of any family."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Integral
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxem.families.family import Family, prior_strength
-from jaxem.form import Params
+from jaxem import trees
+from jaxem.engine.stretches import Stretches
+from jaxem.families.family import Family, Partition, prior_strength
+from jaxem.form import Params, Setting, Summary
+from jaxem.latents.discrete import Discrete
 from jaxem.latents.markov.chain import MarkovChain
 from jaxem.latents.markov.nested import NestedChain
 from jaxem.model import Model
 from jaxem.models import covariates as driving
+from jaxem.models import regimes
 from jaxem.models.components import Components, model_of
 from jaxem.models.seeding import cluster
+from jaxem.reduction import Block, block_size, map_blocks
+from jaxem.rows import Rows
+from jaxem.tracing import shortcut
 from jaxem.trees import PyTree
 
 # The share of each row of the starting transitions that goes to staying, beyond chance.
 _STICKINESS = 0.5
+# With more states times columns, single steps say enough, and further clusterings would cost more than a fit.
+_FEW_ENTRIES = 256
 
 
 def hmm(
@@ -64,6 +75,66 @@ class States(Components):
     """The emissions of a hidden Markov model, with `num_parts` components to a state."""
 
     num_parts: int
+
+    def start(  # type: ignore[override]
+        self,
+        key: Array,
+        data: PyTree,
+        weights: Array,
+        labels: Array | None,
+        given: Params,
+        summary: Summary,
+        gaps: int | None,
+        stretches: Stretches | None,
+    ) -> Params:
+        """Start as a mixture does, unless the order of the steps suggests better groups, or numbers for them."""
+        points, centres = self.family.anchored(data, weights, given)
+        if stretches is None or centres is not None or self.num_parts > 1:
+            return super().start(key, data, weights, labels, given, summary, gaps)
+        size, views = self.num_components, self.family.views(data, weights)
+        local = views is None and points.shape[1] * size <= _FEW_ENTRIES
+        if local:
+            steps = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), stretches.data)
+            around = self.family.embed(steps, jnp.tile(weights, len(stretches.inside))).reshape(-1, *points.shape)
+            views = regimes.local_views(points, around, stretches, weights)
+
+        def attempt(points: Array) -> tuple[Array, Array, Params]:
+            groups = self.groups(key, points, weights, labels, centres=None, complete=gaps == 0)
+            return groups, *self.from_groups(Partition(data, weights, groups, size), given, summary)
+
+        def judged(view: tuple[Array, Array]) -> tuple[tuple[Array, Array, Params], Array]:
+            groups, shares, params = found = attempt(view[0])
+            score = functools.partial(self._scores, lax.stop_gradient(params | given), gaps)
+            return found, regimes.merit(score, stretches, weights, lax.stop_gradient(shares), view[1])
+
+        if views is None:
+            groups, shares, params = attempt(points)
+        else:
+            attempts, merits = lax.map(judged, (lax.stop_gradient(views), local & (jnp.arange(len(views)) > 0)))
+            groups, shares, params = jax.tree.map(lambda leaf: leaf[jnp.argmax(merits)], attempts)
+        if "transitions" in given and labels is None and not given.keys() & params.keys():
+            score = functools.partial(self._scores, lax.stop_gradient(params), gaps)
+            groups = regimes.renumbered(groups, score, stretches, *lax.stop_gradient((weights, given["transitions"])))
+            shares, params = self.from_groups(Partition(data, weights, groups, size), given, summary)
+        return self.completed(shares, params, data)
+
+    def _scores(self, params: Params, gaps: int | None, data: PyTree, labels: Array | None) -> Array:
+        """Return the rows' log densities, (K, M), up to a term that no parameter changes."""
+        rows, latent = Rows(data, None, labels, dtype=jax.tree.leaves(data)[0].dtype), Discrete(self.num_components)
+
+        def with_gaps(gaps: int) -> Array:
+            kernel = self.kernel(params, Setting(jnp.zeros(self.num_components, rows.dtype), gaps))
+
+            def visit(block: Block) -> Array:
+                x = block.rows.data
+                rest = 0 if self.remainder is None else latent.tabulate_all(self.remainder, params, x)
+                return latent.restrict(kernel.block(x)[0] + rest, block.rows).astype(rows.dtype).T
+
+            return map_blocks(visit, rows, block_size(rows.size, kernel.width + self.num_components)).T
+
+        if gaps is not None:
+            return with_gaps(gaps)
+        return shortcut(trees.all_finite(data), lambda: with_gaps(0), lambda: with_gaps(rows.num_columns))
 
     def groups(self, key: Array, points: Array, weights: Array, labels: Array | None, **options: object) -> Array:
         """Cluster the rows into states, and then each state's into its parts."""

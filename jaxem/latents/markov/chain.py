@@ -74,6 +74,13 @@ class MarkovChain(Enumerated, Sequential):
         hooks = {"initial": self.log_initial, "transitions": self.log_transition}
         return {name: simplex for name, hook in hooks.items() if hook is None}
 
+    def structure(self, given: PyTree) -> dict[str, Array]:
+        named = trees.by_path(given)
+        allowed = {name: jnp.sign(named[name,]) for name in ("initial", "transitions") if (name,) in named}
+        if "transitions" in allowed and self.log_transition is None:
+            allowed["transitions"] += jnp.diag(jnp.diagonal(allowed["transitions"]) * self.num_states)
+        return {name: p / p.sum(-1, keepdims=True) for name, p in allowed.items() if name in self.constraints}
+
     def lane_costs(self, data: PyTree) -> tuple[int, float]:
         return self.num_states, self.num_states**2 * (2 * self.num_states + 40)
 

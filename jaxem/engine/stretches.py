@@ -1,0 +1,57 @@
+"""A sample of the steps of sequences, each with the steps around it, for a start that takes time into account."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxem.engine.survey import coreset
+from jaxem.rows import Rows, Survey
+from jaxem.trees import PyTree
+
+_REACH = 4
+
+
+class Stretches(NamedTuple):
+    """The W consecutive steps that have each of M rows in their middle.
+
+    Attributes:
+        data, labels: (W, M, ...) and (W, M) or None. The middle row stands in for steps outside its sequence.
+        inside: (W, M) marks the others.
+        times: (M,) the place of each middle row in its sequence.
+    """
+
+    data: PyTree
+    labels: Array | None
+    inside: Array
+    times: Array
+
+
+def sample_with_stretches(rows: Rows, survey: Survey, size: int) -> tuple[Rows, Stretches | None]:
+    """Return the `coreset`, and its stretches if the rows are sequences on one device."""
+    if rows.lanes is None or rows.layout is not None:
+        return coreset(rows, survey, size), None
+    drawn, middles = located_coreset(rows, survey, size)
+    places, inside = steps_from(rows, middles, jnp.arange(-_REACH, _REACH + 1))
+    data, labels = jax.lax.stop_gradient(jax.tree.map(lambda leaf: leaf[places], (rows.data, rows.labels)))
+    return drawn, Stretches(data, labels, inside, rows.lanes.steps.ravel()[middles])
+
+
+def located_coreset(rows: Rows, survey: Survey, size: int) -> tuple[Rows, Array]:
+    """Return the `coreset`, and where its rows came from. A row of no weight gets the place of another."""
+    drawn = coreset(dataclasses.replace(rows, labels=jnp.arange(rows.size, dtype=jnp.int32)), survey, size)
+    assert drawn.labels is not None
+    places = jnp.where(drawn.row_weights > 0, drawn.labels, drawn.labels[drawn.row_weights.argmax()])
+    return dataclasses.replace(drawn, labels=None if rows.labels is None else rows.labels[places]), places
+
+
+def steps_from(rows: Rows, origins: Array, distances: Array) -> tuple[Array, Array]:
+    """Return the rows, (W, M), at each distance in time from each origin, or else the origin, and which exist."""
+    assert rows.lanes is not None
+    (length, count), steps, origins = rows.lanes.steps.shape, rows.lanes.steps.ravel(), origins[None]
+    lane, step = divmod(origins % count * length + origins // count + distances[:, None], length)
+    places = step * count + lane
+    inside = (lane >= 0) & (lane < count) & (steps[places] == steps[origins] + distances[:, None])
+    return jnp.where(inside, places, origins), inside
