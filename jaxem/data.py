@@ -144,7 +144,7 @@ def _grouped(rows: Rows, groups: Any, weights: Any) -> Rows:
 def _in_lanes(
     model: Model, latent: Sequential, data: Any, weights: Any, labels: Any, lengths: Any
 ) -> tuple[Rows, Packing]:
-    data, extent = sequences.measure(data, lengths)
+    data, extent = sequences.measure(data, lengths, any_tree=model.form is None)
     count = len(extent.lengths)
     weights = np.ones(count) if weights is None else shaped(weights, "weights", (count,), "the sequences")
     tame = not trees.is_traced(weights) and bool(np.all(weights))
@@ -155,7 +155,7 @@ def _in_lanes(
         weights.astype(dtype)
     )
     if labels is not None:
-        labels = as_labels(extent.join(labels, "labels"), extent.size, model.latent.num_values)
+        labels = as_labels(extent.join(labels, "labels"), extent.size, getattr(latent, "num_states", latent.num_values))
     if latent.lags:
         windows = extent.windows(outcomes(data), latent.lags)
         data = with_outcomes(data, jax.tree.map(lambda leaf: converted(leaf, dtype), windows))

@@ -29,7 +29,7 @@ class Model:
         log_prior: `(params)` to a scalar that joins the objective, for MAP estimates.
         init: `(key, data)` to a start, from a bounded sample of the rows. It is also passed those of `weights`,
             `labels`, `given` (the user's partial start), `summary`, the latent's `digest` and `gaps` (0 if nothing is
-            missing) that it names.
+            missing) that it names; for sequences also `stretches`, the steps around each row.
         sample: `(params, key)` to one `(x, z)`. If it names `given`, it is passed one row of covariates.
             For a chain it is `(params, key, z)` to x, and may also name `past`, the outcomes of the last lags.
         statistics: `(params, x, z)` to the sufficient statistics of one complete observation.

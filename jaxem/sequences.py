@@ -5,6 +5,7 @@ reaches the end of a lane goes on in the next, and a long one is thereby paralle
 """
 
 import bisect
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -55,8 +56,12 @@ class Extent(NamedTuple):
 
     def join(self, value: PyTree, argument: str) -> PyTree:
         """Lay arrays that are held like the data end to end."""
-        if self.kind == "list" and _is_list(value):
-            return _concatenate(value, argument)[0]
+        if self.kind == "list" and isinstance(value, list | tuple) and value and not np.isscalar(value[0]):
+            joined, lengths = _concatenate(list(value), argument)
+            for i, (found, wanted) in enumerate(itertools.zip_longest(lengths, self.lengths, fillvalue=0)):
+                if found != wanted:
+                    raise ValueError(f"{argument}[{i}] has {found} steps, but data[{i}] has {wanted}.")
+            return joined
         arrays = jax.tree.map(lambda leaf: as_array(leaf, argument), value, is_leaf=trees.is_numbers)
         batch = (len(self.lengths), self.width)
         if self.kind != "batch" or any(leaf.shape[:2] != batch for leaf in jax.tree.leaves(arrays)):
@@ -132,8 +137,10 @@ class Packing(NamedTuple):
         return jax.jit(Units.total)(units, pick(values, self.places(owners, steps)))
 
 
-def measure(data: Any, lengths: Any) -> tuple[PyTree, Extent]:
-    """Return sequences laid end to end, and how they were held."""
+def measure(data: Any, lengths: Any, *, any_tree: bool) -> tuple[PyTree, Extent]:
+    """Return sequences laid end to end, and how they were held. A tuple is a list unless data may be `any_tree`."""
+    if (isinstance(data, tuple) and not any_tree) or _holds_arrays(data):
+        data = list(data)
     if _is_list(data):
         if lengths is not None:
             raise ValueError("lengths has no meaning for a list of sequences, which have their own.")
@@ -233,7 +240,20 @@ def _is_list(data: Any) -> bool:
     return isinstance(data[0], list) and len({len(row) if isinstance(row, list | tuple) else -1 for row in data}) > 1
 
 
+def _holds_arrays(data: Any) -> bool:
+    """Tell an array or a Series whose entries are sequences, such as grouping a DataFrame gives."""
+    is_column = getattr(data, "dtype", None) == np.dtype(object) and data.ndim == 1
+    return is_column and np.ndim(next(iter(data), 0)) > 0
+
+
 def _concatenate(sequences: list[Any], argument: str) -> tuple[PyTree, np.ndarray]:
+    headers = [
+        [list(getattr(leaf, "columns", ())) for leaf in jax.tree.leaves(each, trees.is_numbers)] for each in sequences
+    ]
+    for i, header in enumerate(headers):
+        for own, first in zip(header, headers[0], strict=False):
+            if own != first and set(own) == set(first):
+                raise ValueError(f"{argument}[{i}] has its columns in the order {own}, but {argument}[0] has {first}.")
     parts = [
         jax.tree.map(lambda leaf: _on_host(as_array(leaf, f"{argument}[{i}]")), each, is_leaf=trees.is_numbers)  # noqa: B023
         for i, each in enumerate(sequences)

@@ -17,7 +17,9 @@ from jaxem.model import Model, call_hook
 from jaxem.rows import Rows
 
 
-def call_init(model: Model, key: Array, rows: Rows, given: Params, summary: Any, digest: Any = None, stretches: Any = None) -> Params:
+def call_init(
+    model: Model, key: Array, rows: Rows, given: Params, summary: Any, digest: Any = None, stretches: Any = None
+) -> Params:
     """Return the model's own start from a sample of rows."""
     assert model.init is not None
     optional = {

@@ -103,7 +103,7 @@ class States(Components):
             return groups, *self.from_groups(Partition(data, weights, groups, size), given, summary)
 
         def judged(view: tuple[Array, Array]) -> tuple[tuple[Array, Array, Params], Array]:
-            groups, shares, params = found = attempt(view[0])
+            _, shares, params = found = attempt(view[0])
             score = functools.partial(self._scores, lax.stop_gradient(params | given), gaps)
             return found, regimes.merit(score, stretches, weights, lax.stop_gradient(shares), view[1])
 

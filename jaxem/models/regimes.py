@@ -32,9 +32,7 @@ def local_views(points: Array, around: Array, stretches: Stretches, weights: Arr
     return jnp.stack([jnp.hstack(pair) for pair in ((points, blank), (levels, spreads), (blank, spreads))])
 
 
-def merit(
-    score: Score, stretches: Stretches, weights: Array, shares: Array, local: Array
-) -> Array:
+def merit(score: Score, stretches: Stretches, weights: Array, shares: Array, local: Array) -> Array:
     """Return the log-likelihood of the stretches at the best persistence. A `local` view needs some to count at all."""
     stays = jnp.array(_PERSISTENCES, shares.dtype)[:, None, None]
 

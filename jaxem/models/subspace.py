@@ -1,6 +1,5 @@
 """The start of a state space model: guess the states from windows of the outcomes, then regress."""
 
-import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -8,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxem.engine.survey import coreset
+from jaxem.engine.stretches import located_coreset, steps_from
 from jaxem.form import Params
 from jaxem.latents.kalman.algebra import eliminate, orthogonalize, safe_rsqrt
 from jaxem.latents.kalman.moments import Moments, sum_rows
@@ -39,19 +38,11 @@ class Windows(NamedTuple):
     def of(cls, rows: Rows, survey: Survey, num_states: int) -> "Windows":
         """Draw windows that are long enough to show so many states twice."""
         assert rows.lanes is not None
-        (length, count), steps = rows.lanes.steps.shape, rows.lanes.steps.ravel()
         y, x = split_rows(rows.data, rows.dtype)
-        # Labelled with their numbers, the rows drawn say where they came from.
-        drawn = coreset(dataclasses.replace(rows, labels=jnp.arange(rows.size)), survey, _NUM_WINDOWS)
-        assert drawn.labels is not None
-        weights, ahead = drawn.row_weights, jnp.arange(-(-num_states // y.shape[1]) + 2)[:, None]
-        begins = jnp.where(weights > 0, drawn.labels, drawn.labels[weights.argmax()])[None]
-        lane, step = divmod(begins % count * length + begins // count + ahead, length)
-        places = step * count + lane
-        inside = (lane < count) & (steps[places] == steps[begins] + ahead)
-        places = jnp.where(inside, places, begins)
+        drawn, begins = located_coreset(rows, survey, _NUM_WINDOWS)
+        places, inside = steps_from(rows, begins, jnp.arange(-(-num_states // y.shape[1]) + 2))
         y = jnp.where(inside[:, :, None], y[places], jnp.nan)
-        return cls(y.mT, x[places].mT, weights, steps[begins[0]] == 0, inside[1])
+        return cls(y.mT, x[places].mT, drawn.row_weights, rows.lanes.steps.ravel()[begins] == 0, inside[1])
 
     @classmethod
     def unconnected(cls, data: PyTree, weights: Array) -> "Windows":

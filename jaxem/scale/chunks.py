@@ -59,7 +59,7 @@ def as_table(model: Model, chunk: Chunk) -> Table:
     data, weights, labels, lengths = chunk.data, chunk.weights, chunk.labels, None
     refuse_meaningless(model, labels=labels, lengths=chunk.lengths)
     if isinstance(model.latent, Sequential):
-        data, extent = sequences.measure(data, chunk.lengths)
+        data, extent = sequences.measure(data, chunk.lengths, any_tree=model.form is None)
         lengths = extent.lengths
         if weights is not None:
             weights = np.repeat(shaped(weights, "weights", extent.lengths.shape, "the sequences"), extent.lengths)

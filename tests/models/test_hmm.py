@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from hmmlearn import hmm as peer
 from scipy import special, stats
@@ -66,6 +67,39 @@ def test_the_start_comes_from_the_data(rng, level, unit):
     assert result.converged
     assert agreement(jaxem.predict(TWO, result, x), states) > 0.95
     assert_close(np.sort(result.params["means"][:, 0] - level) / unit, np.array([0.0, 3.0]), atol=0.3)
+
+
+def test_regimes_that_differ_only_in_variance(rng):
+    truth = {"initial": np.ones(3) / 3, "transitions": 0.01 + 0.97 * np.eye(3), "means": np.zeros((3, 1))}
+    truth["covariances"] = np.array([[1.0], [4], [16]])
+    for _ in range(3):
+        x = rng.normal(size=(300, 1)) * np.repeat(rng.permutation([1, 2, 4, 1, 2, 4]), 50)[:, None]
+        assert jaxem.fit(THREE, x).log_likelihood > recursion(*potentials(truth, x))[0]
+
+
+def test_the_start_and_restarts_suit_given_transitions(rng):
+    forward = np.array([[0.9, 0.1, 0], [0, 0.9, 0.1], [0, 0, 1]])
+    ring = 0.5 * np.eye(3) + 0.5 * np.roll(np.eye(3), 1, axis=1)
+    for transitions, states in ((forward, np.repeat([0, 1, 2], [40, 200, 60])), (ring, np.arange(300) // 2 % 3)):
+        for means in ([0, 5, 10], [10, 5, 0], [5, 0, 10]):
+            x = rng.normal(size=(300, 1)) + np.array(means)[states, None]
+            result = jaxem.fit(THREE, x, {"transitions": transitions}, restarts=2)
+            assert ((result.params["transitions"] == 0) == (transitions == 0)).all()
+            assert agreement(jaxem.predict(THREE, result, x), states) > 0.97
+
+
+def test_containers_of_sequences(rng):
+    a, b = series(rng, 10), series(rng, 10)
+    expected = jaxem.log_likelihood(TWO, START, [a, b])
+    for data in ((a[:, 0], b[:, 0]), pd.Series([a, b]), [pd.DataFrame(a), pd.DataFrame(b)]):
+        assert_close(jaxem.log_likelihood(TWO, START, data), expected)
+    with pytest.raises(ValueError, match=r"labels\[0\] has 5 steps, but data\[0\] has 10"):
+        jaxem.fit(TWO, [a, b], labels=[[0] * 5, [1] * 15])
+    with pytest.raises(ValueError, match="from 0 to 1"):
+        jaxem.fit(hmm(families.Poisson(), 2, mixture=2), [a, b], labels=[[0] * 10, [2] * 10])
+    table = pd.DataFrame({"u": a[:, 0], "v": b[:, 0]})
+    with pytest.raises(ValueError, match="columns in the order"):
+        jaxem.fit(TWO, [table, table[["v", "u"]]])
 
 
 def test_order_weights_and_labels(rng):
