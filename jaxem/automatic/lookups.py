@@ -53,9 +53,11 @@ def indexed(graph: Graph, node: Node) -> Node | None:
 
         return jax.vmap(at, 1)(jnp.asarray(options))
 
-    for i in tried:
-        graph.require(lambda column, extent=extents[i]: (column >= 0) & (column < extent), columns[i])
-    codes, table = graph.apply(encode, *(columns[i] for i in tried)), graph.apply(tabulate, operand, *columns)
+    # The data's own type may be too narrow to count the options.
+    wide = [graph.apply(lambda column: column.astype(int), columns[i]) for i in tried]
+    for column, size in zip(wide, sizes, strict=True):
+        graph.require(lambda column, size=size: (column >= 0) & (column < size), column)
+    codes, table = graph.apply(encode, *wide), graph.apply(tabulate, operand, *columns)
     if table.side in (CONSTANT, PARAMS):
         return Lookup(codes, table).node()
 

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.scipy import special
 
 from jaxem.automatic.graph import DATA, MIXED, MOVED, PARAMS, Graph, Node, known, unwrapped
 from jaxem.automatic.lookups import as_lookup, indexed
@@ -59,8 +60,13 @@ def _halves(graph: Graph, node: Node, *, product: bool) -> Halves | None:
     return data, params
 
 
+def _factors(graph: Graph, node: Node) -> Halves | None:
+    """Return the halves of a product whose logarithm is wanted, unless a table of logarithms will do."""
+    return None if node.side != MIXED or as_lookup(graph, node, {}) else _halves(graph, node, product=True)
+
+
 def _logarithm(graph: Graph, node: Node) -> Node | None:
-    halves = None if as_lookup(graph, node, {}) else _halves(graph, node.inputs[0], product=True)
+    halves = _factors(graph, node.inputs[0])
     return halves and graph.apply(lambda data, params: lax.log(data) + lax.log(params), *halves)
 
 
@@ -134,6 +140,9 @@ def _times_logarithm(graph: Graph, node: Node) -> Node:
         left = jnp.broadcast_to(left.astype(dtype), node.shape)
         return left * jnp.broadcast_to(log(right.astype(dtype)), node.shape)
 
+    if node.name == "xlogy" and not left.side & PARAMS and (halves := _factors(graph, right)):
+        # The data keeps its 0 log 0, as in a count of zero with no exposure.
+        return graph.apply(lambda left, data, params: special.xlogy(left, data) + product(left, params), left, *halves)
     return graph.apply(product, left, right)
 
 

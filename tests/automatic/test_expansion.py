@@ -114,6 +114,25 @@ def test_an_offset_does_not_cancel(name):
     compare(CASES[name].function, PARAMS | {"means": PARAMS["means"] + 1e4}, DATA | {"real": DATA["real"] + 1e4})
 
 
+@pytest.mark.parametrize("shape", [(300,), (20, 20)])
+def test_indices_of_a_narrow_type(shape):
+    def function(table, x, z):
+        return jax.lax.dynamic_slice(table[z], list(x), [1] * len(shape)).sum()
+
+    rng = np.random.default_rng(0)
+    compare(function, rng.normal(size=(K, *shape)), rng.integers(min(*shape, 256), size=(N, len(shape)), dtype="u1"))
+
+
+def test_no_exposure_and_no_count_is_possible():
+    function, data = CASES["exposure"].function, DATA | {"positive": DATA["positive"] * (np.arange(N) > 1)[:, None]}
+    data["counts"] = np.r_[np.zeros((1, D)), DATA["counts"][1:] + 1]
+    actual, desired = jax.jit(
+        lambda *v: (expanded_scores(expansion_of(function, *v), *v), direct_scores(function, *v))
+    )(PARAMS, data)
+    assert np.isfinite(desired[:, :2]).tolist() == [[True, False]] * K
+    assert_close(actual, desired)
+
+
 def test_closed_over_tracers_keep_their_derivatives():
     def total(scores, shift):
         def function(p, x, z):
