@@ -17,6 +17,7 @@ from jaxem.latents.monte_carlo import MonteCarlo
 # A slow mode shows only once the faster ones have died down. Where EM is slow, a still slower one is likely.
 _CALM_STEPS, _CALM_STEPS_IF_SLOW, _SLOW = 3, 9, 8
 _WINDOW = 8
+_SHORT_STEP = 1e-4
 
 
 def default_tolerance(dtype: jnp.dtype, latent: Latent) -> float:
@@ -80,7 +81,9 @@ def observe(
     length = jnp.sqrt(here.aim)
     slowness = jnp.fmax(watch.slowness, jnp.where(jnp.isfinite(distance), distance / length, 0))
     slow = slowness > _SLOW
-    calm = jnp.where(distance <= tol, watch.calm + 1, 0)
+    # While the steps are long, fast modes hide the slow ones from the estimate.
+    settled = length <= jnp.maximum(0.01 * tol, _SHORT_STEP)
+    calm = jnp.where((distance <= tol) & settled, watch.calm + 1, 0)
     patience = jnp.where(slow & (length > 1e-3 * tol), _CALM_STEPS_IF_SLOW, _CALM_STEPS)
     arrived = (calm >= patience) | ((distance == 0) & ~slow)
 

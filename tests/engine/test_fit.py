@@ -322,9 +322,13 @@ def test_nan_masked_after_the_arithmetic_serves_a_closed_form_and_is_reported_fo
         jaxem.fit(dataclasses.replace(NORMALS, log_joint=log_joint), x, NORMAL_START)
 
 
-def test_a_loose_tolerance_is_met_sooner(rng):
-    x = two_normals(rng)
-    loose, tight = (jaxem.fit(NORMALS, x, NORMAL_START, tol=tol) for tol in (0.05, 1e-4))
-    assert loose.converged
-    assert loose.num_steps < tight.num_steps
-    assert_close(loose.params, tight.params, atol=0.1)
+def test_a_loose_tolerance_is_met_sooner():
+    saved = []
+    for seed in range(12):
+        x = two_normals(np.random.default_rng(seed))
+        loose, tight = (jaxem.fit(NORMALS, x, NORMAL_START, tol=tol) for tol in (0.05, 1e-4))
+        assert loose.converged
+        assert_close(loose.params, tight.params, atol=0.1)
+        saved.append(int(tight.num_steps) - int(loose.num_steps))
+    assert min(saved) >= 0
+    assert np.mean(saved) > 1

@@ -178,6 +178,14 @@ def test_regression_with_offsets_and_units(rng):
     x, y = lines(rng, 0.3)
     plain = fit("linear_regression", {"x": x, "y": y}).params
     moved = fit("linear_regression", {"x": x * [1e-4, 1e3] + [1, 1e7], "y": 1e3 * y + 1e7}, rtol=1e-4).params
+    # The rounding of the moved data may number the components the other way.
+    plain, moved = (
+        {
+            name: np.asarray(value)[np.argsort(np.asarray(params["coefficients"])[:, 0])]
+            for name, value in params.items()
+        }
+        for params in (plain, moved)
+    )
     np.testing.assert_allclose(moved["coefficients"] * [[1e-7, 1]], plain["coefficients"], atol=1e-3)
     np.testing.assert_allclose(moved["variances"] / 1e6, plain["variances"], rtol=3e-3)
 
