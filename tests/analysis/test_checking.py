@@ -111,3 +111,14 @@ def test_forms_are_held_to_log_joint(hook, words):
     model = jaxem.models.mixture(Mistaken("diag", hook), 2)
     report = jaxem.check_model(model, helpers.gaussian_start([[0.0], [2.0]], "diag", 3), X)
     assert words in report.findings[0].message if words else report.ok
+
+
+@pytest.mark.parametrize("wrong", [False, True])
+def test_an_exact_e_step_on_one_row_of_counts(wrong):
+    def split(t, counts):
+        cells = jnp.array([2 + t, 1 - t, 1 - t, t]) / 4
+        return counts @ jnp.log(cells), (counts[0] * t / (2 + t) + counts[3], counts[1] + counts[2])
+
+    model = jaxem.Model(split, jaxem.Exact(split), maximize=lambda t, n: n[0] / (sum(n) + 5 * wrong))
+    report = jaxem.check_model(model, 0.5, np.array([[125.0, 18, 20, 34]]))
+    assert [finding.kind for finding in report.findings] == ["maximize"] * wrong

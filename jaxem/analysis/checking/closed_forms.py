@@ -95,10 +95,21 @@ def _step(problem: Problem, params: Params) -> _Step:
     updated, replaced, _ = closed_form(problem, params, expectation)
     gain, gradient = q_gain_and_gradient(problem, params, expectation, updated)
     chart = Chart(problem.space, updated, problem.rows.dtype, replaced)
-    gradient = jnp.abs(chart.pull_back(chart.origin, gradient))
+    uphill = chart.pull_back(chart.origin, gradient)
+    gradient = jnp.abs(uphill)
     information = squared_scores(problem, params, updated, lambda g: chart.pull_back(chart.origin, g), expectation)
     # Near a boundary the squared scores vanish faster than the curvature does.
     units = jnp.sqrt(jnp.maximum(information, jnp.where(chart.inward != 0, gradient, gradient**2)))
+    if isinstance(problem.model.latent, Exact):
+        # With no z to vary them, the scores of a lone row of counts vanish at the maximum. The curvature does not.
+        def slope(position: Array) -> Array:
+            return chart.pull_back(
+                position, q_gain_and_gradient(problem, params, expectation, chart.params(position))[1]
+            )
+
+        direction = jnp.where(units > 0, uphill / units / units, 0)
+        curvature = -direction @ jax.jvp(slope, (chart.origin,), (direction,))[1]
+        units *= jnp.sqrt(jnp.fmax(curvature / (direction @ uphill), 1))
     gaps = jnp.where(units > 0, gradient / units, 0)
     # Rounding one entry tilts Q along the others as well.
     rounding = 8 * jnp.nanmax(chart.resolution * units)
