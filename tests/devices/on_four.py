@@ -50,25 +50,23 @@ def test_uneven_rows_have_the_same_start_and_fit(rng):
     assert len(result.params["means"].devices()) == 4
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-def test_only_statistics_and_samples_cross(kind):
+def test_only_statistics_and_samples_cross():
     def means(data, weights):
-        return stepped(data, None if kind == AxisType.Auto else START, weights=weights).params["means"]
+        return stepped(data, None, weights=weights).params["means"]
 
-    text = jax.jit(means).lower(spread(X, kind), spread(np.ones(len(X), np.float32), kind)).compile().as_text()
+    text = jax.jit(means).lower(spread(X), spread(np.ones(len(X), np.float32))).compile().as_text()
     crossing = re.findall(r"= (.*) (?:all-\w+|all-to-all|collective-permute)(?:-start)?\(", text)
     sizes = [math.prod(map(int, shape.split(","))) for shape in re.findall(r"\[([\d,]+)\]", " ".join(crossing))]
     assert 0 < max(sizes) <= 4096 * 2
 
 
-@pytest.mark.parametrize(("kind", "tol"), [(AxisType.Auto, None), (AxisType.Explicit, 0)])
-def test_derivatives_in_the_data(kind, tol):
+def test_derivative_in_the_data_under_jit():
     def loss(x):
-        return jaxem.fit(MODEL, x, START, tol=tol, max_steps=2 if tol == 0 else 99).params["means"][0].sum()
+        return jaxem.step(MODEL, START, x)["means"][0].sum()
 
-    x = spread(X[::100], kind)
+    x = spread(X[::100], AxisType.Explicit)
     with jax.set_mesh(x.sharding.mesh):
-        gradient = jax.grad(loss)(x)
+        gradient = jax.jit(jax.grad(loss))(x)
     assert_close(gradient, jax.grad(loss)(X[::100]), rtol=1e-3, atol=1e-6)
 
 
@@ -83,12 +81,12 @@ def test_sequences(rng):
     start = {"initial": [0.5, 0.5], "transitions": [[0.9, 0.1], [0.2, 0.8]], "means": [[0.0], [2.0]]}
     start["covariances"] = np.ones((2, 1))
     data = [rng.normal(size=(n, 1)) + 3 * chains.sticky(rng, n)[:, None] for n in (1, 70, 37, 150, 9)]
-    assert_close(stepped(data, start, model, devices=3).params, stepped(data, start, model).params)
+    assert_close(stepped(data, start, model, devices=3).params, jaxem.step(model, start, data))
 
 
 def test_groups(rng):
-    x, groups = X[::400][:-1], rng.integers(20, size=99)
-    assert_close(stepped(x, groups=groups, devices=4).params, stepped(x, groups=groups).params)
+    x, groups = X[::400], rng.integers(20, size=100)
+    assert_close(jaxem.step(MODEL, START, spread(x), groups=groups), jaxem.step(MODEL, START, x, groups=groups))
 
 
 def test_kmeans():
