@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxem.engine.survey import coreset
+from jaxem.parts import collected
 from jaxem.rows import Rows, Survey
 from jaxem.trees import PyTree
 
@@ -30,10 +31,12 @@ class Stretches(NamedTuple):
 
 
 def sample_with_stretches(rows: Rows, survey: Survey, size: int) -> tuple[Rows, Stretches | None]:
-    """Return the `coreset`, and its stretches if the rows are sequences on one device."""
-    if rows.lanes is None or rows.layout is not None:
+    """Return the `coreset`, and its stretches if the rows are sequences in memory."""
+    if rows.lanes is None or rows.is_streamed:
         return coreset(rows, survey, size), None
+    rows = collected(rows)
     drawn, middles = located_coreset(rows, survey, size)
+    assert rows.lanes is not None
     places, inside = steps_from(rows, middles, jnp.arange(-_REACH, _REACH + 1))
     data, labels = jax.lax.stop_gradient(jax.tree.map(lambda leaf: leaf[places], (rows.data, rows.labels)))
     return drawn, Stretches(data, labels, inside, rows.lanes.steps.ravel()[middles])

@@ -89,10 +89,10 @@ class States(Components):
     ) -> Params:
         """Start as a mixture does, unless the order of the steps suggests better groups, or numbers for them."""
         points, centres = self.family.anchored(data, weights, given)
-        if stretches is None or centres is not None or self.num_parts > 1:
+        if stretches is None or centres is not None:
             return super().start(key, data, weights, labels, given, summary, gaps)
         size, views = self.num_components, self.family.views(data, weights)
-        local = views is None and points.shape[1] * size <= _FEW_ENTRIES
+        local = views is None and self.num_parts == 1 and points.shape[1] * size <= _FEW_ENTRIES
         if local:
             steps = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), stretches.data)
             around = self.family.embed(steps, jnp.tile(weights, len(stretches.inside))).reshape(-1, *points.shape)
@@ -105,7 +105,7 @@ class States(Components):
         def judged(view: tuple[Array, Array]) -> tuple[tuple[Array, Array, Params], Array]:
             _, shares, params = found = attempt(view[0])
             score = functools.partial(self._scores, lax.stop_gradient(params | given), gaps)
-            return found, regimes.merit(score, stretches, weights, lax.stop_gradient(shares), view[1])
+            return found, regimes.merit(score, stretches, weights, lax.stop_gradient(shares).reshape(-1, self.num_parts).sum(1), view[1])
 
         if views is None:
             groups, shares, params = attempt(points)
@@ -114,12 +114,14 @@ class States(Components):
             groups, shares, params = jax.tree.map(lambda leaf: leaf[jnp.argmax(merits)], attempts)
         if "transitions" in given and labels is None and not given.keys() & params.keys():
             score = functools.partial(self._scores, lax.stop_gradient(params), gaps)
-            groups = regimes.renumbered(groups, score, stretches, *lax.stop_gradient((weights, given["transitions"])))
+            states, parts = divmod(groups, self.num_parts)
+            states = regimes.renumbered(states, score, stretches, *lax.stop_gradient((weights, given["transitions"])))
+            groups = states * self.num_parts + parts
             shares, params = self.from_groups(Partition(data, weights, groups, size), given, summary)
         return self.completed(shares, params, data)
 
     def _scores(self, params: Params, gaps: int | None, data: PyTree, labels: Array | None) -> Array:
-        """Return the rows' log densities, (K, M), up to a term that no parameter changes."""
+        """Return the rows' log densities in each state, (K, M), up to a term that no parameter changes."""
         rows, latent = Rows(data, None, labels, dtype=jax.tree.leaves(data)[0].dtype), Discrete(self.num_components)
 
         def with_gaps(gaps: int) -> Array:
@@ -128,7 +130,9 @@ class States(Components):
             def visit(block: Block) -> Array:
                 x = block.rows.data
                 rest = 0 if self.remainder is None else latent.tabulate_all(self.remainder, params, x)
-                return latent.restrict(kernel.block(x)[0] + rest, block.rows).astype(rows.dtype).T
+                scores = jnp.broadcast_to(kernel.block(x)[0] + rest, (self.num_components, block.rows.size))
+                scores = jax.nn.logsumexp(scores.reshape(-1, self.num_parts, block.rows.size), axis=1)
+                return Discrete(len(scores)).restrict(scores, block.rows).astype(rows.dtype).T
 
             return map_blocks(visit, rows, block_size(rows.size, kernel.width + self.num_components)).T
 
