@@ -150,6 +150,13 @@ def test_integrator_chain_stays_positive_definite(rng):
     assert result.log_likelihood == pytest.approx(Dense(fitted, y).log_likelihood, abs=0.02)
 
 
+def test_rounding_that_lingers_in_the_states_is_no_decrease(rng):
+    for _ in range(3):
+        result = quiet_fit(linear_gaussian_ssm(2), 1.03 ** np.arange(300) + rng.normal(size=300))
+        assert result.converged
+        assert result.params["emission_covariance"].item() == pytest.approx(1, abs=0.3)
+
+
 def test_a_diffuse_trend_far_from_zero_with_a_singular_noise(rng):
     start = {
         "initial_mean": np.array([1e6, 0]),

@@ -130,12 +130,13 @@ def expected(run: Pass) -> Inferred:
     regressors = size + len(series.x)
     identity = np.eye(regressors + anchor.bias.shape[1], dtype=states.dtype)
 
-    def sums(parts: list[Array], weights: Array, spread: Array) -> tuple[Array, Array, Array]:
-        """Sum rows of the regressors, if there are any, and of the white noise. Inputs have no spread."""
+    def sums(parts: list[Array], weights: Array, spread: Array) -> tuple[Array, Array, Array, Array]:
+        """Sum rows of the regressors, if there are any, and of the white noise, without and with the spread."""
         weight, mean, products = sum_rows(jnp.concatenate(parts), weights)
         uncertain = np.r_[: len(spread) - len(parts[-1]), regressors : regressors + len(parts[-1])]
         places, uncertain = identity[:, uncertain[0] :][:, : len(mean)], identity[:, uncertain]
-        return weight, places @ mean, places @ products @ places.T + uncertain @ spread @ uncertain.T
+        products = places @ products @ places.T
+        return weight, places @ mean, products, products + uncertain @ spread @ uncertain.T
 
     def coloured(weight: Array, mean: Array, products: Array, anchor: Regression, noise: Factors) -> Moments:
         scale = jnp.asarray(identity).at[regressors:, regressors:].set(noise.root)
@@ -148,10 +149,11 @@ def expected(run: Pass) -> Inferred:
         sums([before, series.x, noises], jnp.where(series.first, 0, series.weights), spreads.dynamics),
         sums([states, series.x, run.residuals(states)], series.seen_weights, spreads.emission + unseen),
     )
-    weights, means, products = map(jnp.stack, zip(*parts, strict=True))
+    weights, means, _, products = map(jnp.stack, zip(*parts, strict=True))
     moments = jax.vmap(coloured)(weights, means, products, anchor, run.factors)
     evidence = weighted(run.filtered.log_evidence, series.weights).sum()
-    return Inferred(evidence, moments, moments, cancelled=lax.stop_gradient(_cancelled(run, *parts[2])))
+    cancelled = _cancelled(run, weights[2], means[2], products[2]) + _carried(run, *parts[1][:3])
+    return Inferred(evidence, moments, moments, cancelled=lax.stop_gradient(cancelled))
 
 
 def _cancelled(run: Pass, weight: Array, mean: Array, products: Array) -> Array:
@@ -161,6 +163,20 @@ def _cancelled(run: Pass, weight: Array, mean: Array, products: Array) -> Array:
     sizes = jnp.abs(run.noise.whitener).sum(0)[:, None] * jnp.abs(slopes) * lengths[None]
     # The errors have either sign, so their rounding adds up only as a random walk does.
     return sizes.sum() / rows**0.5
+
+
+def _carried(run: Pass, weight: Array, mean: Array, products: Array) -> Array:
+    """Return the same for the steps of the states, whose rounding lingers if they have little noise of their own.
+
+    The likelihood's slope in one step is the expected noise of that step over its covariance.
+    """
+    slopes, rows = run.system.dynamics.slopes, run.schedule.series.steps.size
+    size, regressors = slopes.shape
+    squares, own = products + weight * jnp.outer(mean, mean), slice(regressors, regressors + size)
+    whitener = jax.tree.map(lambda leaf: leaf[1], run.factors).leading(size).whitener
+    pulls = jnp.sqrt(jnp.abs((whitener * (squares[own, own] @ whitener)).sum(0)))
+    # A typical rounding is a quarter of the largest, and counting more would end a slow fit early.
+    return 0.25 * pulls @ jnp.abs(slopes) @ jnp.sqrt(jnp.abs(jnp.diagonal(squares)[:regressors])) / rows**0.5
 
 
 def evidence(run: Pass) -> Answer:
