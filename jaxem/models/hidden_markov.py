@@ -105,7 +105,9 @@ class States(Components):
         def judged(view: tuple[Array, Array]) -> tuple[tuple[Array, Array, Params], Array]:
             _, shares, params = found = attempt(view[0])
             score = functools.partial(self._scores, lax.stop_gradient(params | given), gaps)
-            return found, regimes.merit(score, stretches, weights, lax.stop_gradient(shares).reshape(-1, self.num_parts).sum(1), view[1])
+            return found, regimes.merit(
+                score, stretches, weights, lax.stop_gradient(shares).reshape(-1, self.num_parts).sum(1), view[1]
+            )
 
         if views is None:
             groups, shares, params = attempt(points)
