@@ -42,6 +42,10 @@ class Constraint:
         """Mark the entries that have no finite free coordinate."""
         return jnp.zeros(value.shape, bool)
 
+    def snap(self, value: Array) -> Array:
+        """Put on the boundary what rounding has carried past it, as it may a ratio of two equal sums."""
+        return value
+
     def to_free(self, value: Array, held: Array | None) -> Array:
         """Return the free coordinates of a value."""
         return value
@@ -69,6 +73,10 @@ class Undeclared(Constraint):
 
     Otherwise extrapolation would find that it can raise the objective by inflating probabilities.
     """
+
+    def snap(self, value: Array) -> Array:
+        # It may be a probability. If it is not, it moves by no more than rounding.
+        return _snapped(value, -math.inf, 1, 16 * jnp.finfo(value.dtype).eps)
 
     def from_free(self, free: Array, anchor: Array, held: Array | None) -> Array:
         if not anchor.ndim or held is not None:
@@ -115,6 +123,9 @@ class _Simplex(_Positive):
     def dimension(self, free: np.ndarray) -> int:
         return int(np.maximum(free.sum(-1) - 1, 0).sum())
 
+    def snap(self, value: Array) -> Array:
+        return unit_interval.snap(value)
+
     def from_free(self, free: Array, anchor: Array, held: Array | None) -> Array:
         pinned = self.on_boundary(anchor) if held is None else held | self.on_boundary(anchor)
         remaining = jnp.maximum(1 - jnp.where(pinned, anchor, 0).sum(-1, keepdims=True), 0)
@@ -135,6 +146,9 @@ class _Interval(Constraint):
 
     def on_boundary(self, value: Array) -> Array:
         return (value <= self.low) | (value >= self.high)
+
+    def snap(self, value: Array) -> Array:
+        return _snapped(value, self.low, self.high, 256 * jnp.finfo(value.dtype).eps * max(-self.low, self.high))
 
     def to_free(self, value: Array, held: Array | None) -> Array:
         inside = jnp.where(self.on_boundary(value), 0.5 * (self.low + self.high), value)
@@ -292,6 +306,11 @@ class _Ordered(_Coupled):
     def resolution(self, value: Array, free: Array, held: Array | None) -> Array:
         gaps = jnp.where(self.inward(free, held) > 0, jnp.exp(free), 1)
         return jnp.abs(free) + jnp.abs(value) / gaps
+
+
+def _snapped(value: Array, low: float, high: float, slack: float) -> Array:
+    excess = jax.lax.stop_gradient(value - jnp.clip(value, low, high))
+    return value - jnp.where(jnp.abs(excess) <= slack, excess, 0)
 
 
 def interval(low: float, high: float) -> Constraint:

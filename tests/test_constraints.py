@@ -59,3 +59,19 @@ def test_factor_matches_lapack(size, rng):
     roots, inverses = jax.jit(linalg.factor)(matrices)
     np.testing.assert_allclose(roots, np.linalg.cholesky(matrices), atol=1e-5)
     np.testing.assert_allclose(inverses, np.linalg.inv(np.linalg.cholesky(matrices)), atol=1e-5)
+
+
+@pytest.mark.usefixtures("unoptimized")
+@pytest.mark.parametrize("constraint", [constraints.unit_interval, {}])
+def test_a_closed_form_may_round_past_the_boundary(constraint):
+    """Two sums of the same responsibilities need not be equal."""
+    model = jaxem.Model(
+        lambda probs, x, z: jax.scipy.stats.bernoulli.logpmf(x, probs).sum(),
+        jaxem.Discrete(1),
+        constraints=constraint,
+        statistics=lambda probs, x, z: (1 - 3e-7, x),
+        maximize=lambda probs, sums: sums[1][0] / sums[0][0],
+    )
+    probs = jaxem.step(model, np.full(2, 0.5), np.array([[1.0, 0], [1, 1]]))
+    assert probs[0] == 1
+    np.testing.assert_allclose(probs[1], 0.5, rtol=1e-6)

@@ -171,6 +171,10 @@ def closed_form(problem: Problem, params: Params, expectation: Expectation) -> C
         doubtful |= ignored or (is_touched and not held)
         replaced.append(new is not None and not is_touched)
         leaves.append(jnp.asarray(new, old.dtype).reshape(old.shape) if replaced[-1] else old)
+    if problem.model.maximize is not None:
+        leaves = [
+            c.snap(leaf) if done else leaf for c, leaf, done in zip(space.constraints, leaves, replaced, strict=True)
+        ]
     ascended = tuple(not held and (doubtful or not done) for held, done in zip(space.held, replaced, strict=True))
     return ClosedForm(jax.tree.unflatten(jax.tree.structure(params), leaves), tuple(replaced), ascended)
 
