@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+from jaxem.constraints import Constraint
 from jaxem.engine.checks import Probe, check_probe, probe_hooks
 from jaxem.engine.compiling import compiled
 from jaxem.engine.coordinates import Chart
@@ -17,7 +19,7 @@ from jaxem.engine.scoring import offsets_of
 from jaxem.engine.surrogate import q_gradient, squared_scores
 from jaxem.form import Params
 from jaxem.tracing import full_precision
-from jaxem.trees import is_traced
+from jaxem.trees import is_traced, select
 
 
 class Bend(NamedTuple):
@@ -36,11 +38,23 @@ class Landscape:
         check_probe(problem.model, probe)
         self.problem = derived.with_data_of(problem)
         self.eager = not is_traced((self.problem, self.params, probe))
+        self._inset: Array | np.bool_ = np.False_
+
+    def first_bend(self, position: Array, directions: Array, count: Array) -> Bend:
+        """Like `bend`. If that is not finite, this and all later ones move entries on a boundary just inside it.
+
+        At 0 log 0, the derivative along any other parameter is NaN too.
+        """
+        found = self.bend(position, directions, count)
+        if self.eager and np.isfinite(found.products).all():
+            return found
+        self._inset = ~jnp.isfinite(found.products).all()
+        return select(self._inset, self.bend(position, directions, count * self._inset), found)
 
     def bend(self, position: Array, directions: Array, count: Array) -> Bend:
         """Differentiate along the first `count` rows of `directions`. Later products may be left at zero."""
         run = compiled(_bend, outermost=self.eager, hot=self.problem.is_large)
-        return run(self.problem, self.params, position, directions, count)
+        return run(self.problem, self.params, position, directions, count, self._inset)
 
     def complete_information(self, position: Array, directions: Array) -> Array:
         """Estimate what the curvature along each of the `directions` would be if z were observed."""
@@ -55,11 +69,24 @@ def _settle(problem: Problem, params: Params) -> tuple[Problem, Params, Probe]:
     return problem.with_data_of(None), problem.inward(params), probe
 
 
-def _bend(problem: Problem, anchor: Params, position: Array, directions: Array, count: Array) -> Bend:
+def _just_inside(problem: Problem, params: Params, wanted: Array) -> Params:
+    def move(leaf: Array, constraint: Constraint) -> Array:
+        if not jnp.issubdtype(leaf.dtype, jnp.floating):
+            return leaf
+        limits = jnp.finfo(leaf.dtype)
+        step = jnp.maximum(limits.eps * jnp.abs(lax.stop_gradient(leaf)), float(limits.tiny) ** 0.4)
+        step = jnp.where(constraint.on_boundary(leaf + step), -step, step)
+        return leaf + jnp.where(wanted & constraint.on_boundary(leaf), step, 0)
+
+    leaves, structure = jax.tree.flatten(params)
+    return jax.tree.unflatten(structure, map(move, leaves, problem.space.constraints))
+
+
+def _bend(problem: Problem, anchor: Params, position: Array, directions: Array, count: Array, inset: Array) -> Bend:
     chart, rows = Chart(problem.space, anchor, problem.rows.dtype), problem.rows
 
     def slopes(position: Array) -> tuple[Array, Array]:
-        params = chart.params(position)
+        params = _just_inside(problem, chart.params(position), inset)
         expectation = expect(problem, params, settled=True)
         shares = expectation.stats.counts / problem.survey.total
         support = jax.grad(lambda position: shares @ offsets_of(problem, chart.params(position)))(position)

@@ -69,7 +69,7 @@ def observe(landscape: Landscape) -> Information:
     origin, axes = run(_axes, problem, params)
     complete = landscape.complete_information(origin, axes)
     position, order, probes, count = run(_first_probes, problem, params, complete)
-    first = landscape.bend(position, probes, count)
+    first = landscape.first_bend(position, probes, count)
     complete = landscape.complete_information(position, axes)
     hessian, bounded, deeper = run(_find_boundaries, problem, params, position, order, probes, first, complete)
     fading = landscape.complete_information(deeper, axes)

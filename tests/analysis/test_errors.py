@@ -146,3 +146,19 @@ def test_refusals():
         jaxem.standard_errors(POISSONS, {"weights": [0.5, 0.5], "rates": [0.0, 0.0]}, x, weights=x)
     params = {"weights": [0.5, 0.5], "rates": [2.0, 7.0]}
     assert not jaxem.parameter_covariance(POISSONS, params, x, weights=x, fixed=("weights", "rates")).any()
+
+
+def test_a_rate_of_exactly_zero_spoils_no_other_error():
+    """A zero-inflated Poisson, whose first component has 0 log 0 in it."""
+    x, counts = np.arange(6), np.array([60, 14, 13, 8, 4, 1])
+
+    def total(point):
+        return counts @ np.log(point[0] * (x == 0) + (1 - point[0]) * stats.poisson.pmf(x, point[1]))
+
+    share, rate = best = optimize.minimize(lambda point: -total(point), [0.5, 2], method="Nelder-Mead", tol=1e-8).x
+    model = jaxem.Model(helpers.poisson_log_joint, jaxem.Discrete(2), constraints=helpers.POISSON_CONSTRAINTS)
+    params = {"weights": np.array([share, 1 - share]), "rates": np.array([0, rate])}
+    with pytest.warns(jaxem.FitWarning, match="on a boundary"):
+        errors = jaxem.standard_errors(model, params, x, weights=counts)
+    desired = np.sqrt(np.diag(inverse_hessian(total, best, 1e-4)))
+    np.testing.assert_allclose([errors["weights"][0], *errors["rates"]], [desired[0], np.nan, desired[1]], rtol=1e-3)
