@@ -75,7 +75,12 @@ class Quadrature(Real):
         """Return the nodes that all rows may share, if there can be any."""
         if self.size > 1 or self.num_points <= _MOST_CORRECTED_POINTS or subject.rows.units or subject.statistics:
             return None
-        return lay_grid(functools.partial(self._of_both, subject), params, subject.rows)
+
+        def score(params: PyTree, x: PyTree, z: Array) -> Array:
+            # An expansion has no 0 log 0 to guard against, and a guard would cost it features.
+            return jnp.asarray(subject.log_joint(params, x, z.reshape(self.shape)), z.dtype) + self._of_unit(params, z)
+
+        return lay_grid(score, params, subject.rows)
 
     def expect(self, subject: Subject, params: PyTree, previous: None) -> Inferred:
         rows, grid = subject.rows, self.grid_for(subject, params)

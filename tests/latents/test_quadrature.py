@@ -190,3 +190,12 @@ def test_derivative_of_a_fit(rng):
 def test_refusals(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+def test_a_probability_that_rounds_to_one_has_a_derivative():
+    def log_joint(slope, x, z):
+        return jax.scipy.stats.bernoulli.logpmf(x, jax.nn.sigmoid(slope * z + 20)) + norm.logpdf(z, slope)
+
+    model = jaxem.Model(log_joint, jaxem.Quadrature(11))
+    value, gradient = jax.value_and_grad(lambda slope: jaxem.log_likelihood(model, slope, np.ones(1))[0])(1.0)
+    np.testing.assert_allclose([value, gradient], 0, atol=1e-5)
