@@ -17,6 +17,7 @@ _MAX_EVALUATIONS = 100
 _LOG_STRIDE = 4.0
 _LEAST_TRUST = 1e-10
 _ROUGHEST = 1e-2
+_STEEP = 10.0
 
 
 class Hill(NamedTuple):
@@ -43,6 +44,8 @@ class Hill(NamedTuple):
         ascent = gradient / jnp.where(curvature > 0, curvature, 1)
         # Far from the maximum they are much too large. A step that can be felt lets the search find the true scale.
         resolution, far = self.chart.resolution, gradient * ascent > 1e-3
+        # One outlier makes the slope in a log scale steep, and yet only one row's worth in this metric.
+        far |= (self.chart.inward != 0) & (jnp.abs(gradient) > _STEEP)
         ascent = jnp.where(far, jnp.sign(ascent) * jnp.maximum(jnp.abs(ascent), 64 * resolution), ascent)
         lost = jnp.abs(ascent) <= 0.5 * resolution
         return Slope(position, jnp.where(lost, 0, gradient), jnp.where(lost, 0, ascent))
@@ -95,6 +98,9 @@ def climb(hill: Hill, precision: float) -> Climb:
         onward = jnp.where(onward @ here.gradient > 0, onward, here.ascent)
         before, after = old.gradient @ search.step, new.gradient @ search.step
         shorter = search.step * jnp.clip(jnp.nan_to_num(before / (before - after)), 0.1, 0.5)
+        # A wild overshoot along some coordinates must not hold back those whose slope it has hardly changed.
+        calm = jnp.abs(new.gradient - old.gradient) < 0.5 * jnp.abs(old.gradient)
+        shorter = jnp.where(calm & (after < -1e3 * before), search.step, shorter)
         step = jnp.where(accepted, onward, shorter)
         measured = (old.position == start).all() & jnp.isfinite(value) & (after < before) & (search.evaluations < 8)
 
