@@ -30,6 +30,14 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
 
 
+@pytest.fixture(autouse=True, scope="session")
+def shared_programs(tmp_path_factory):
+    """Many modules compile the same programs. Each worker has its own folder, since JAX writes there without a lock."""
+    if jax.config.jax_compilation_cache_dir is None:
+        jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("programs")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
 @pytest.fixture
 def unoptimized():
     """Compile faster still, for large programs on little data."""

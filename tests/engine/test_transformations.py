@@ -65,10 +65,10 @@ def test_scan_carries_a_result_with_its_optimizer_state_over_batches(rng):
     ("model", "options"),
     [
         (NORMALS, {"restarts": 2}),
-        (NORMALS, {"optimizer": optax.adam(0.05)}),
+        pytest.param(NORMALS, {"optimizer": optax.adam(0.05)}, marks=pytest.mark.exhaustive),
         (NORMALS, {"tol": 0, "max_steps": 3}),
-        (NORMALS, {"tol": 0, "max_steps": 3, "optimizer": optax.adam(0.01)}),
-        (CLOSED_NORMALS, {"tol": 0, "max_steps": 3, "restarts": 2}),
+        pytest.param(NORMALS, {"tol": 0, "max_steps": 3, "optimizer": optax.adam(0.01)}, marks=pytest.mark.exhaustive),
+        pytest.param(CLOSED_NORMALS, {"tol": 0, "max_steps": 3, "restarts": 2}, marks=pytest.mark.exhaustive),
     ],
     ids=["implicit", "implicit after adam", "steps", "adam steps", "closed steps"],
 )
@@ -83,7 +83,9 @@ def test_derivatives_in_data_weights_start_and_held_values(model, options, rng):
     assert_derivatives(loss, (X, 0.5 + rng.random(120), np.array([0.0, 3.0]), np.array([1.0, 1.5])))
 
 
-@pytest.mark.parametrize("options", [{}, {"tol": 0, "max_steps": 3}], ids=["implicit", "steps"])
+@pytest.mark.parametrize(
+    "options", [{}, pytest.param({"tol": 0, "max_steps": 3}, marks=pytest.mark.exhaustive)], ids=["implicit", "steps"]
+)
 def test_first_and_second_derivatives_in_a_value_that_the_model_closes_over(options):
     def loss(theta):
         model = dataclasses.replace(
@@ -106,6 +108,7 @@ def test_first_and_second_derivatives_in_a_value_that_the_model_closes_over(opti
     np.testing.assert_allclose(curvature, (line[2] - 2 * line[1] + line[0]) / h**2, rtol=1e-2)
 
 
+@pytest.mark.exhaustive
 def test_hessian_of_a_built_in_in_the_strength_of_its_prior(rng):
     x, model = blobs(rng, 120, gap=3)[0], jaxem.models.gaussian_mixture(2, prior=True)
     start = gaussian_start([[0, 0], [3, 3]])
@@ -132,6 +135,7 @@ def test_a_fit_that_stopped_short_has_nan_derivatives_in_its_lane_only():
     assert (to_start[1] == 0).all()
 
 
+@pytest.mark.exhaustive
 def test_an_empty_component_a_floor_and_missing_entries(rng):
     x = np.r_[blobs(rng, 100, gap=3)[0], [[20, 20], [21, 22]]]
     gaps = np.where((rng.random(x.shape) < 0.1) & (x < 10), np.nan, 0)
@@ -178,6 +182,7 @@ def test_derivatives_over_many_blocks_on_the_fast_kernel(rng):
     assert_derivatives(lambda x: score(jaxem.fit(model, x, start)), blobs(rng, 40_001, gap=2)[0])
 
 
+@pytest.mark.exhaustive
 def test_the_implicit_derivative_is_matrix_free(rng):
     x = rng.normal(size=(32, 100_000)).astype(np.float32)
     model = jaxem.Model(lambda p, x, z: -0.5 * ((x - p) ** 2).sum(), jaxem.Discrete(1))

@@ -14,8 +14,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::jaxem.FitWarning")
 
 WAYS = {"implicit": {}, "steps": {"tol": 0, "max_steps": 2}}
 ALWAYS = [
-    *((name, "implicit") for name in ("student_t", "gamma", "linear_regression")),
-    *((name, "steps") for name in ("gaussian_tied", "categorical", "negative_binomial", "product")),
+    *((name, "implicit") for name in ("poisson", "linear_regression")),
+    *((name, "steps") for name in ("gaussian_tied", "categorical", "product")),
 ]
 COUNTS = {
     "poisson",
@@ -64,6 +64,7 @@ def test_kmeans(pair, rng):
     assert_derivatives(loss, (blobs(rng, 100, gap=3)[0], np.array(2.0)))
 
 
+@pytest.mark.exhaustive
 def test_a_dispersion_at_its_limit_gives_the_poisson_derivative(rng):
     x = np.r_[rng.binomial(6, 0.5, 100), rng.binomial(60, 0.5, 100)].astype(np.float32)
     model = CASES["negative_binomial"].model()

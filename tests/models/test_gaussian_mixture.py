@@ -23,6 +23,7 @@ from tests.helpers import (
     gaussian_start,
     gaussian_step,
     quiet_fit,
+    sampled,
 )
 
 TWO = gaussian_mixture(2)
@@ -33,7 +34,7 @@ def published(case):
 
 
 @pytest.mark.parametrize(("name", "size"), [("faithful_vvv2", 2), ("iris_vvv3", 3)])
-@pytest.mark.parametrize("double", [False, True])
+@pytest.mark.parametrize("double", sampled([False, True], [False]))
 def test_published_fits(name, size, double, reference):
     table, case = reference(name)
     with jax.enable_x64(double):
@@ -68,7 +69,7 @@ def test_airquality_with_missing_values(reference):
     assert np.abs(errors).max() < 1e-4
 
 
-@pytest.mark.parametrize("covariance", COVARIANCES)
+@pytest.mark.parametrize("covariance", sampled(COVARIANCES, ["full", "diag"]))
 def test_steps_on_the_fast_and_the_careful_kernel(covariance, rng):
     # Large enough for the fast kernel, which the widest separation and the distant start must leave.
     model, shape = gaussian_mixture(16, covariance), (16, 9)
@@ -85,7 +86,7 @@ def test_steps_on_the_fast_and_the_careful_kernel(covariance, rng):
         np.testing.assert_allclose(result.log_likelihood, gaussian_log_likelihood(result.params, x, covariance), 5e-6)
 
 
-@pytest.mark.parametrize("covariance", COVARIANCES)
+@pytest.mark.parametrize("covariance", sampled(COVARIANCES, ["full", "diag"]))
 def test_default_start_finds_tight_distant_clusters(covariance, rng):
     centres, z = 1e5 * np.array([[0, 0], [1, 1], [2, 2], [0, 3]]), np.arange(400) % 4
     x = (centres[z] + rng.normal(size=(400, 2))).astype(np.float32)
@@ -134,7 +135,7 @@ def test_units_and_offsets_change_nothing_else(scale, shift, rng):
     np.testing.assert_allclose(result.log_likelihood, gaussian_log_likelihood(params, moved), rtol=3e-6)
 
 
-@pytest.mark.parametrize("double", [False, True])
+@pytest.mark.parametrize("double", sampled([False, True], [False]))
 @pytest.mark.parametrize("gap", [6, 2.5])
 def test_collinear_columns_cluster_as_the_independent_ones_do(double, gap, rng):
     x, _ = blobs(rng, gap=gap)
@@ -198,7 +199,10 @@ def test_a_component_with_no_data_keeps_its_parameters(rng):
     assert np.isfinite(jaxem.posterior(gaussian_mixture(3), result.params, x)).all()
 
 
-@pytest.mark.parametrize(("load", "size"), [(datasets.load_digits, 10), (datasets.load_breast_cancer, 2)])
+@pytest.mark.parametrize(
+    ("load", "size"),
+    [pytest.param(datasets.load_digits, 10, marks=pytest.mark.exhaustive), (datasets.load_breast_cancer, 2)],
+)
 def test_unscaled_real_data(load, size):
     x = load().data
     result = quiet_fit(gaussian_mixture(size), x)
@@ -207,7 +211,7 @@ def test_unscaled_real_data(load, size):
     np.testing.assert_allclose(result.log_likelihood, gaussian_log_likelihood(result.params, x), rtol=3e-4)
 
 
-@pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.parametrize("size", sampled([1, 2, 3], [3]))
 def test_seven_rows_can_be_fitted_and_sampled(size, rng):
     model = gaussian_mixture(size)
     x, z = jaxem.sample(model, quiet_fit(model, rng.normal(size=(7, 2))), jax.random.key(0), 101)
@@ -244,6 +248,7 @@ def test_weights_repeat_and_remove_rows_in_the_start_and_the_floor(rng):
     np.testing.assert_allclose(weighted.history, repeated.history, rtol=1e-5)
 
 
+@pytest.mark.exhaustive
 def test_single_entries_of_a_covariance_can_be_held(rng):
     x, _ = blobs(rng, gap=3)
     start = gaussian_start([[0, 0], [3, 3]])
@@ -263,7 +268,7 @@ def test_labels_fix_the_order_and_the_rows(rng):
     assert np.mean(jaxem.predict(TWO, result.params, x) == 1 - z) > 0.9
 
 
-@pytest.mark.parametrize("covariance", ["full", "diag"])
+@pytest.mark.parametrize("covariance", sampled(["full", "diag"], ["full"]))
 def test_every_pattern_of_missing_entries(covariance, rng):
     patterns = np.array(list(itertools.product([False, True], repeat=5)))
     mixing = rng.normal(size=(5, 5)) if covariance == "full" else np.eye(5)

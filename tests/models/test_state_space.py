@@ -201,6 +201,7 @@ def test_nile_with_gaps_and_a_system_of_ones_own(reference):
     assert_close(result.params, {"level": expected["level_var"], "noise": expected["obs_var"]}, rtol=5e-4)
 
 
+@pytest.mark.exhaustive
 def test_the_implicit_derivative_of_a_fit(rng):
     model = state_space(local_level, constraints=jaxem.constraints.positive)
     y = (np.cumsum(rng.normal(size=16)) + 2 * rng.normal(size=16)).astype(np.float32)
