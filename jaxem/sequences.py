@@ -126,8 +126,15 @@ class Packing(NamedTuple):
 
     def restore(self, values: PyTree) -> PyTree:
         """Return values for each place in the lanes, held as the user held the data."""
-        places = self.places(*_locate(self.extent.starts, np.arange(self.extent.size)))
-        return jax.device_put(self.extent.split(pick(values, places)))
+
+        def end_to_end(leaf: Any) -> Any:
+            if not self.cut or len(leaf) > math.prod(self.shape):
+                return pick(leaf, self.places(*_locate(self.extent.starts, np.arange(self.extent.size))))
+            # One set of cut lanes has no gaps, and a transposition is several times faster than a gather.
+            lanes = _on_host(leaf).reshape(*self.shape, *leaf.shape[1:])
+            return lanes.swapaxes(0, 1).reshape(leaf.shape)[: self.extent.size]
+
+        return jax.device_put(self.extent.split(jax.tree.map(end_to_end, values)))
 
     def totals(self, values: Any) -> Any:
         """Return each sequence's sum of values for each place in the lanes, where its rows have no `Units`."""
@@ -221,8 +228,9 @@ def next_fit(lengths: np.ndarray, room: int) -> np.ndarray:
 
 def _locate(begins: Any, places: np.ndarray) -> tuple[Any, Any]:
     """Return the last sequence that begins at or before each place, and the distance from there."""
+    begins = begins.astype(np.int32)
     owners = (_namespace(begins).searchsorted(begins, places, side="right") - 1).astype(np.int32)
-    return owners, places - begins.astype(np.int32)[owners]
+    return owners, places - pick(begins, owners)
 
 
 def _bucket(count: int, fineness: int) -> int:
