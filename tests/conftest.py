@@ -20,7 +20,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "exhaustive: one more combination of things that other tests cover apart")
+    config.addinivalue_line("markers", "exhaustive: too slow to compile for every run")
 
 
 def pytest_collection_modifyitems(config, items):

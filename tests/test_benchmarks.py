@@ -16,6 +16,7 @@ from benchmarks.workers import Contender, Failure, TooCostly, Worker
 
 
 @pytest.mark.parametrize("family", ["norm", "cauchy"])
+@pytest.mark.exhaustive
 def test_plain_adam_loop_takes_the_same_steps(family):
     task = Task(family, 300, 2, 3, steps=3)
     own, baseline = ours.adam(task)(), plain.adam(task)()

@@ -71,7 +71,9 @@ def test_identical_components_and_points_that_are_no_maximum():
         jaxem.standard_errors(POISSONS, {"weights": [0.3, 0.7], "rates": [2.0, 4.0]}, x, weights=weights)
 
 
-@pytest.mark.parametrize(("scale", "offset"), [(1, 0), (1e-6, 0), (1e6, 3e9)])
+@pytest.mark.parametrize(
+    ("scale", "offset"), [*(pytest.param(scale, 0, marks=pytest.mark.exhaustive) for scale in (1, 1e-6)), (1e6, 3e9)]
+)
 def test_gaussians_in_any_units(rng, scale, offset):
     model, x = jaxem.models.gaussian_mixture(2), helpers.blobs(rng, gap=2.5)[0]
     params = helpers.gaussian_start([[0, 0], [2.5, 2.5]])

@@ -77,6 +77,7 @@ def test_a_failed_restart_is_not_lost():
     assert_close(helpers.by_first_mean(result.params), normal_maximum(FAR_START, exact(x)), rtol=2e-7, atol=1e-3)
 
 
+@pytest.mark.exhaustive
 def test_under_transformations_the_data_chooses_the_path():
     def first_scale(x, start):
         result = jaxem.fit(NORMALS, x, start)

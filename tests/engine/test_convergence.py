@@ -168,6 +168,7 @@ def test_identical_components_at_a_true_maximum_are_flagged(rng):
     np.testing.assert_allclose(result.params["rates"], x.mean(), rtol=1e-3)
 
 
+@pytest.mark.exhaustive
 def test_restarts_perturb_a_users_start(rng):
     x = np.r_[rng.normal(0, 1, 200), rng.normal(8, 1, 150), rng.normal(14, 1, 50)]
     model = dataclasses.replace(CLOSED_NORMALS, latent=jaxem.Discrete(3))

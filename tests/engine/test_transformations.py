@@ -36,6 +36,7 @@ def score(result):
     return (result.params["means"] ** 2).sum() + result.params["weights"][0] + 0.01 * result.log_likelihood
 
 
+@pytest.mark.exhaustive
 def test_vmap_over_data_and_keys_matches_eager_fits(rng):
     sets = np.stack([blobs(rng, 200, gap=gap)[0] for gap in (3, 6, 1e5)])
     sets[1, :20, 0] = np.nan
@@ -83,9 +84,8 @@ def test_derivatives_in_data_weights_start_and_held_values(model, options, rng):
     assert_derivatives(loss, (X, 0.5 + rng.random(120), np.array([0.0, 3.0]), np.array([1.0, 1.5])))
 
 
-@pytest.mark.parametrize(
-    "options", [{}, pytest.param({"tol": 0, "max_steps": 3}, marks=pytest.mark.exhaustive)], ids=["implicit", "steps"]
-)
+@pytest.mark.parametrize("options", [{}, {"tol": 0, "max_steps": 3}], ids=["implicit", "steps"])
+@pytest.mark.exhaustive
 def test_first_and_second_derivatives_in_a_value_that_the_model_closes_over(options):
     def loss(theta):
         model = dataclasses.replace(
@@ -176,6 +176,7 @@ def test_an_unidentified_direction_spoils_only_the_losses_that_depend_on_it():
     assert np.isnan(gradient(np.array([1.0, 0.0]))).all()
 
 
+@pytest.mark.exhaustive
 def test_derivatives_over_many_blocks_on_the_fast_kernel(rng):
     start = gaussian_start([[0, 0], [2, 2]], "diag")
     model = jaxem.models.gaussian_mixture(2, "diag")
@@ -192,6 +193,7 @@ def test_the_implicit_derivative_is_matrix_free(rng):
     assert np.linalg.norm(gradient - expected) < 1e-4 * np.linalg.norm(expected)
 
 
+@pytest.mark.exhaustive
 def test_memory_of_a_derivative_through_the_steps():
     n, k, steps = 200_000, 64, 100
     model = dataclasses.replace(CLOSED_NORMALS, latent=jaxem.Discrete(k))
@@ -224,6 +226,7 @@ def test_a_mixture_of_neural_experts(rng):
     assert result.log_likelihood / 400 > np.log(0.5) + norm.logpdf(0.3, 0, 0.3) - 0.1
 
 
+@pytest.mark.exhaustive
 def test_a_symmetric_start_is_left_under_jit():
     start = {"weights": [0.5, 0.5], "means": [1.0, 1.0], "scales": [2.0, 2.0]}
     means = jax.jit(lambda x: jaxem.fit(CLOSED_NORMALS, x, start).params["means"])(X)

@@ -15,8 +15,17 @@ import jaxem
 from jaxem.latents.discrete import Posterior
 from jaxem.rows import Survey
 from tests.families.cases import CASES, MOST_ROWS
+from tests.helpers import sampled
 
 CLOSED_FORMS = [name for name, case in CASES.items() if case.family.remainder is None]
+
+
+# One family for each kind of kernel and M-step has its fits tested in every run.
+FITTED = pytest.mark.parametrize(
+    "case",
+    sampled(CASES, ["gaussian_full", "student_t", "poisson", "categorical", "gamma", "logistic_regression", "product"]),
+    indirect=True,
+)
 
 
 @pytest.fixture(params=CASES)
@@ -68,6 +77,7 @@ def test_parameter_count(case):
     assert jaxem.num_parameters(case.model(), case.params()) == case.dimensions + 1
 
 
+@FITTED
 def test_recovers_its_own_samples_from_its_own_start(case):
     data, truth = case.data(MOST_ROWS), case.params()
     result = case.fit(data)
@@ -83,6 +93,7 @@ def test_recovers_its_own_samples_from_its_own_start(case):
     assert 0 < gain < special.chdtri(case.dimensions + 1, 1e-4)
 
 
+@FITTED
 def test_weight_equals_repetition(case, rng):
     counts = rng.multinomial(MOST_ROWS, np.full(4000, 1 / 4000))
     data = case.data(MOST_ROWS)
@@ -92,6 +103,7 @@ def test_weight_equals_repetition(case, rng):
     np.testing.assert_allclose(np.sort(weighted.params["weights"]), np.sort(repeated.params["weights"]), atol=1e-3)
 
 
+@FITTED
 def test_steps_rise_with_weights_gaps_labels_a_prior_and_a_held_parameter(case, rng):
     model, data, weights = case.model(prior=True), case.data(missing=0.15), rng.uniform(0, 2, 200)
     labels = np.where(rng.random(200) < 0.5, case.labels(), -1)

@@ -14,8 +14,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::jaxem.FitWarning")
 
 WAYS = {"implicit": {}, "steps": {"tol": 0, "max_steps": 2}}
 ALWAYS = [
-    *((name, "implicit") for name in ("poisson", "linear_regression")),
-    *((name, "steps") for name in ("gaussian_tied", "categorical", "product")),
+    *((name, "implicit") for name in ("poisson",)),
+    *((name, "steps") for name in ("gaussian_tied", "categorical")),
 ]
 COUNTS = {
     "poisson",

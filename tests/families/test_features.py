@@ -130,6 +130,7 @@ def test_saddle_point_pieces(dtype, tolerance):
 
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.exhaustive
 def test_float32_stays_float32_in_64_bit_mode(name):
     case = CASES[name]
     model, params, data = (

@@ -78,6 +78,7 @@ def test_binomial_of_a_million_trials_with_a_probability_of_one(rng):
     assert stepped[0, 1] == 1
 
 
+@pytest.mark.exhaustive
 def test_underdispersed_counts_end_at_the_poisson_limit(rng):
     counts = rng.binomial(np.array([[10, 40], [90, 5]])[GROUPS], 0.7)
     result = CASES["negative_binomial"].fit(counts)

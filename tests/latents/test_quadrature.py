@@ -90,6 +90,7 @@ def test_fit_with_weights_matches_a_grid(rng):
     assert_close(result.log_likelihood, best, rtol=1e-6)
 
 
+@pytest.mark.exhaustive
 def test_unequal_groups_match_a_grid(rng):
     groups = rng.permutation(np.repeat(np.arange(40), [3000, 200, *rng.integers(1, 5, 38)]))
     x = rng.poisson(np.exp(rng.normal(1, 0.8, 40))[groups]).astype(float)
@@ -160,6 +161,7 @@ def test_second_derivatives_follow_the_mode(rng, x64):
     np.testing.assert_allclose(found, [(values[2] - values[0]) / 2e-4, np.diff(values, 2)[0] / 1e-8], rtol=1e-5)
 
 
+@pytest.mark.exhaustive
 def test_derivative_of_a_fit(rng):
     x, tilt = real.simulate_counts(rng, 50), rng.normal(size=50)
 

@@ -137,6 +137,7 @@ def test_a_fit_with_missing_values_is_stationary():
     helpers.assert_close(textbook_step(params, x, np.ones(SIZE), ()), params, atol=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_only_the_loadings_and_a_heywood_case_lack_standard_errors():
     x = simulate(2)
     params = jax.tree.map(lambda leaf: np.asarray(leaf, float), jaxem.fit(MODEL, x).params)

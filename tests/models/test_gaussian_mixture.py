@@ -97,6 +97,7 @@ def test_default_start_finds_tight_distant_clusters(covariance, rng):
 
 
 @pytest.mark.parametrize("separation", [30, 300, 3000])
+@pytest.mark.exhaustive
 def test_the_floor_does_not_swamp_many_clusters_that_overlap_in_every_column(separation, rng):
     centres = separation * rng.normal(size=(128, 12))
     x = (centres[np.arange(6400) % 128] + rng.normal(size=(6400, 12))).astype(np.float32)
@@ -113,6 +114,7 @@ def test_close_clusters_beside_a_distant_and_a_tiny_one(rng):
     np.testing.assert_allclose(result.log_likelihood, gaussian_log_likelihood(expected, x), rtol=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_a_rare_distant_cluster_is_seeded(rng):
     x = np.r_[blobs(rng, 200_000)[0], rng.normal(1e3, 1, (12, 2))]
     result = jaxem.fit(gaussian_mixture(3), rng.permutation(x))
@@ -181,6 +183,7 @@ def test_a_constant_regime_rests_on_the_floor(covariance, level, rng):
 
 
 @pytest.mark.parametrize("value", [0, 7.3, 1e9])
+@pytest.mark.exhaustive
 def test_a_constant_column_changes_nothing_else(value, rng):
     x, _ = blobs(rng, gap=2.5)
     result = quiet_fit(TWO, np.c_[x, np.full(400, value)])
@@ -201,8 +204,9 @@ def test_a_component_with_no_data_keeps_its_parameters(rng):
 
 @pytest.mark.parametrize(
     ("load", "size"),
-    [pytest.param(datasets.load_digits, 10, marks=pytest.mark.exhaustive), (datasets.load_breast_cancer, 2)],
+    [(datasets.load_digits, 10), (datasets.load_breast_cancer, 2)],
 )
+@pytest.mark.exhaustive
 def test_unscaled_real_data(load, size):
     x = load().data
     result = quiet_fit(gaussian_mixture(size), x)
@@ -229,6 +233,7 @@ def test_a_start_is_used_as_given_and_a_fit_can_be_continued(covariance, rng):
     np.testing.assert_allclose(whole.history[0], gaussian_log_likelihood(start, x, covariance), rtol=1e-5)
 
 
+@pytest.mark.exhaustive
 def test_a_partial_start_is_filled_in(rng):
     x, z = blobs(rng)
     result = jaxem.fit(TWO, x, {"weights": [0.25, 0.75]}, fixed="weights", restarts=2)

@@ -187,6 +187,7 @@ def test_memory_does_not_grow_with_the_pairs(rng):
     assert program.memory_analysis().temp_size_in_bytes < 16 * 4 * length * size
 
 
+@pytest.mark.exhaustive
 def test_the_derivative_of_the_maximum(rng):
     def loss(x):
         return jaxem.fit(TWO, x, START).params["transitions"][0, 1] * 100

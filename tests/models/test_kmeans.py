@@ -121,6 +121,7 @@ def test_soft_kmeans_takes_its_temperature(rng):
     assert result.params["temperature"] == 1.5
 
 
+@pytest.mark.exhaustive
 def test_many_wide_clusters_are_all_found(rng):
     """Two centres are no farther apart than two rows of one cluster. With an offset, products would cancel too."""
     for gap, offset in [(1, 0), (5, 0), (5, 1e4)]:
