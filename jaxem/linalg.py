@@ -1,9 +1,12 @@
-"""Cholesky factors of batches of small matrices."""
+"""The algebra of normal distributions: batches of small matrices, and their Cholesky factors."""
+
+import math
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+LOG_2PI = math.log(2 * math.pi)
 _PANEL = 16
 
 

@@ -5,7 +5,6 @@ entries are integrated out exactly. Inside a block, observations lie on the last
 """
 
 import functools
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,8 +13,8 @@ from jax import Array, lax
 
 from jaxem import linalg
 from jaxem.form import Statistics, ratio_or, smallest_count
+from jaxem.linalg import LOG_2PI
 
-LOG_2PI = math.log(2 * math.pi)
 # With this few, a batch of tiny products costs more to set up than its arithmetic does.
 _FEW_COLUMNS = 3
 

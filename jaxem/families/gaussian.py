@@ -11,12 +11,13 @@ from jax import Array, lax
 from jaxem import trees
 from jaxem.constraints import Constraint, positive, positive_definite
 from jaxem.families import deviations
-from jaxem.families.ellipsoids import LOG_2PI, AlignedEllipsoids, Ellipsoids, Moments, safely_definite
+from jaxem.families.ellipsoids import AlignedEllipsoids, Ellipsoids, Moments, safely_definite
 from jaxem.families.family import PRIOR_STRENGTH, Family, Partition, prior_strength
 from jaxem.families.floors import variance_floor
 from jaxem.families.quadratic import quadratic_kernel
 from jaxem.form import Kernel, Params, Setting, Statistics, ratio_or, smallest_count
 from jaxem.latents.discrete import Posterior
+from jaxem.linalg import LOG_2PI
 from jaxem.rows import Survey
 from jaxem.tracing import shortcut
 

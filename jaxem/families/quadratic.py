@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxem.families.ellipsoids import LOG_2PI, AlignedEllipsoids, Ellipsoids, Moments
+from jaxem.families.ellipsoids import AlignedEllipsoids, Ellipsoids, Moments
 from jaxem.form import Kernel, Setting, Statistics, cancellation_limit, ratio_or, smallest_count
 from jaxem.latents.discrete import IMPOSSIBLE, Posterior
+from jaxem.linalg import LOG_2PI
 from jaxem.tracing import written_out
 
 Refit = Callable[[Array, Moments], Ellipsoids]

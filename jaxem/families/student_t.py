@@ -9,12 +9,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxem.constraints import Constraint, positive, positive_definite
-from jaxem.families.ellipsoids import LOG_2PI, Ellipsoids, Moments, Whitened
+from jaxem.families.ellipsoids import Ellipsoids, Moments, Whitened
 from jaxem.families.family import PRIOR_STRENGTH, Family, Partition, prior_strength
 from jaxem.families.gaussian import Gaussian, Scales
 from jaxem.families.saddlepoint import deviance, stirling_error
 from jaxem.form import Kernel, Params, Setting, Statistics, ratio_or, smallest_count
 from jaxem.latents.discrete import Posterior
+from jaxem.linalg import LOG_2PI
 from jaxem.rows import Survey
 from jaxem.tracing import shortcut
 

@@ -5,17 +5,15 @@ variance near zero makes W huge, and the normal equations would then lose the ot
 block, rows lie on the last axis; it has length one in what all rows share.
 """
 
-import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxem import linalg
+from jaxem.linalg import LOG_2PI
 from jaxem.tracing import shortcut
 from jaxem.trees import PyTree
-
-LOG_2PI = math.log(2 * math.pi)
 
 
 class Conditioned(NamedTuple):

@@ -12,8 +12,9 @@ from jax import Array, lax
 
 from jaxem import linalg
 from jaxem.latents.factors.condensing import condensed
-from jaxem.latents.factors.conditioning import LOG_2PI, Conditioned, Whitening
+from jaxem.latents.factors.conditioning import Conditioned, Whitening
 from jaxem.latents.latent import Addends, Answer, Inferred, Latent, Normal, Subject, Term
+from jaxem.linalg import LOG_2PI
 from jaxem.reduction import Block, block_size, map_blocks, sum_blocks, weighted
 from jaxem.rows import Rows, Survey
 from jaxem.trees import PyTree
