@@ -34,11 +34,17 @@ def sample_with_stretches(rows: Rows, survey: Survey, size: int) -> tuple[Rows, 
     """Return the `coreset`, and its stretches if the rows are sequences in memory."""
     if rows.lanes is None or rows.is_streamed:
         return coreset(rows, survey, size), None
+    drawn, stretches = stretches_of(rows, survey, size, jnp.arange(-_REACH, _REACH + 1))
+    return drawn, jax.lax.stop_gradient(stretches)
+
+
+def stretches_of(rows: Rows, survey: Survey, size: int, distances: Array) -> tuple[Rows, Stretches]:
+    """Return the `coreset` of sequences, and the steps at some distances in time from each of its rows."""
     rows = collected(rows)
     drawn, middles = located_coreset(rows, survey, size)
     assert rows.lanes is not None
-    places, inside = steps_from(rows, middles, jnp.arange(-_REACH, _REACH + 1))
-    data, labels = jax.lax.stop_gradient(jax.tree.map(lambda leaf: leaf[places], (rows.data, rows.labels)))
+    places, inside = steps_from(rows, middles, distances)
+    data, labels = jax.tree.map(lambda leaf: leaf[places], (rows.data, rows.labels))
     return drawn, Stretches(data, labels, inside, rows.lanes.steps.ravel()[middles])
 
 

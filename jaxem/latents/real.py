@@ -82,19 +82,25 @@ class Finding(NamedTuple):
 
 
 class Belief(NamedTuple):
-    """The posteriors, the parameters that gave them, and what else the latent keeps."""
+    """The posteriors, the parameters that gave them, what else the latent keeps, and whether the fit is `near`."""
 
     cloud: Cloud
     params: PyTree
     state: PyTree
+    near: Array | None = None
 
 
 class Real(Latent):
-    """A latent whose z is a real array of the given `shape`. `log_latent(params, z)` counts once for each group."""
+    """A latent whose z is a real array of the given `shape`. `log_latent(params, z)` counts once for each group.
+
+    Attributes:
+        remembers: whether each unit's E-step goes on from its last, so that even a stream must hold them all.
+    """
 
     shape: tuple[int, ...]
     log_latent: LogLatent | None
     approximate = True
+    remembers = False
 
     def __post_init__(self) -> None:
         shape: Any = (self.shape,) if isinstance(self.shape, Integral) else self.shape
