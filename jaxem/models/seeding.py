@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxem.models.outposts import settle
 from jaxem.models.points import Points, standardize
 
 _LLOYD_STEPS = 8
@@ -36,7 +37,7 @@ def cluster(
     num_candidates = 2 * (2 + int(math.log(num_groups)))
     draws = jax.random.uniform(key, (tries, num_groups, num_candidates), jnp.float32).astype(points.values.dtype)
 
-    def attempt(spreads: Array, draws: Array) -> tuple[Array, tuple[Array, Array]]:
+    def attempt(spreads: Array, draws: Array) -> tuple[Array, tuple[Array, ...]]:
         scaled = points._replace(values=points.values * lax.rsqrt(spreads)[None])
         groups, centres = _lloyd(scaled, _seed(scaled, draws))
         within = spreads * (points.weights @ points.masked(scaled.values - centres[groups]) ** 2)
@@ -44,12 +45,14 @@ def cluster(
         within = jnp.where(within < 1e-12, 0.1, within)
         sizes = points.sizes(groups, num_groups)
         entropy = -(sizes * jnp.log(jnp.maximum(sizes, 1e-30))).sum()
-        return within, (groups, jnp.log(within).sum() + entropy)
+        return within, (groups, centres * jnp.sqrt(spreads)[None], within, jnp.log(within).sum() + entropy)
 
-    tried: tuple[Array, Array] = lax.scan(attempt, jnp.ones_like(points.values[0]), draws)[1]
-    groups, costs = tried
+    tried: tuple[Array, ...] = lax.scan(attempt, jnp.ones_like(points.values[0]), draws)[1]
     # Rounding must not choose between tries that found the same groups.
-    return restore(groups[jnp.argmax(costs <= costs.min() + 1e-4)])
+    best = jnp.argmax(tried[-1] <= tried[-1].min() + 1e-4)
+    groups, means, within, _ = (table[best] for table in tried)
+    scale = lax.rsqrt(within)[None]
+    return restore(settle(points._replace(values=points.values * scale), groups, means * scale))
 
 
 def _seed(points: Points, draws: Array) -> Array:

@@ -115,10 +115,13 @@ def test_close_clusters_beside_a_distant_and_a_tiny_one(rng):
 
 
 @pytest.mark.exhaustive
-def test_a_rare_distant_cluster_is_seeded(rng):
-    x = np.r_[blobs(rng, 200_000)[0], rng.normal(1e3, 1, (12, 2))]
-    result = jaxem.fit(gaussian_mixture(3), rng.permutation(x))
-    np.testing.assert_allclose(by_first_mean(result.params)["weights"] * len(x), [1e5, 1e5, 12], rtol=1e-3)
+@pytest.mark.parametrize(("count", "place", "correlation"), [(12, 1e3, 0), (200, -11, 0), (200, -11, 0.9), (20, 18, 0)])
+def test_a_rare_distant_cluster_is_seeded(count, place, correlation, rng):
+    """In all but the first case, splitting a large cluster lowers the inertia more."""
+    sizes = np.array([150_000, 50_000 - count, count])
+    x = rng.normal(size=(200_000, 2)) + np.repeat([0, 6, place], sizes)[:, None]
+    result = jaxem.fit(gaussian_mixture(3), rng.permutation(x @ [[1, correlation], [0, (1 - correlation**2) ** 0.5]]))
+    np.testing.assert_allclose(np.sort(result.params["weights"])[::-1] * len(x), sizes, rtol=1e-3)
 
 
 @pytest.mark.parametrize(("scale", "shift"), [([1, 1], 2e4), ([1e-4, 1e-4], 0), ([1e-8, 1e9], 0), ([-3, 50], 700)])
