@@ -21,7 +21,7 @@ class Checkpoints:
     """The file of one fit, which is known by its `signature`: a tree of what its arguments and its first step gave."""
 
     def __init__(self, path: FilePath, signature: Any) -> None:
-        self._path, self._due = path, -np.inf
+        self._path, self._due, self._offers = path, -np.inf, 0
         self._signature = [np.asarray(_bits(leaf), np.float64) for leaf in jax.tree.leaves(signature)]
 
     def resume(self, fresh: Search) -> tuple[Search, int]:
@@ -39,7 +39,10 @@ class Checkpoints:
 
     def offer(self, search: Search, escapes: int, result: Callable[[], Result], *, last: bool = False) -> None:
         """Write a checkpoint if one is due."""
-        if not last and time.perf_counter() < self._due:
+        # A result may take a pass over the rows, which all processes must join. Their clocks would not agree.
+        due = self._offers % max(PATIENCE, 1) == 0 if jax.process_count() > 1 else time.perf_counter() >= self._due
+        self._offers += 1
+        if not (due or last):
             return
         first, began = self._due == -np.inf, time.perf_counter()
         value, named = result(), trees.by_path(search)

@@ -1,17 +1,36 @@
-"""Compiler options for eager calls. Only an outermost `jit` may have any."""
+"""Compiling for eager calls: the options, which only an outermost `jit` may have, and several programs at once."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxem.tracing import full_precision
 
+_met: set[int] = set()
+
+
+def compiled(
+    function: Callable[..., Any], *static: int, outermost: bool, hot: bool = False, level: int | None = None
+) -> Any:
+    """Return `function` jitted at full precision. A `hot` one runs long enough to be worth a slower compilation.
+
+    `level` lowers LLVM's effort. Small arrays lose nothing at 1. At 0, code compiles three times as fast and runs
+    three times as slowly.
+    """
+    return _jitted(
+        function, static, outermost, hot, None if jax.config.read("jax_disable_most_optimizations") else level
+    )
+
 
 @functools.cache
-def compiled(function: Callable[..., Any], *static: int, outermost: bool, hot: bool = False) -> Callable[..., Any]:
-    """Return `function` jitted at full precision. A `hot` one runs long enough to be worth a slower compilation."""
+def _jitted(
+    function: Callable[..., Any], static: tuple[int, ...], outermost: bool, hot: bool, level: int | None
+) -> Any:
     options: dict[str, Any] = {}
     if outermost and jax.default_backend() == "cpu":
         # XLA stops at 256-bit vectors unless it is told otherwise.
@@ -19,4 +38,30 @@ def compiled(function: Callable[..., Any], *static: int, outermost: bool, hot: b
         if not hot and jax.__version_info__ < (0, 11):
             # This version's newer code generator takes twice as long to compile.
             options["xla_cpu_use_fusion_emitters"] = False
+        if level is not None:
+            options |= {"xla_backend_optimization_level": level, "xla_llvm_disable_expensive_passes": True}
     return jax.jit(full_precision(function), static_argnums=static, compiler_options=options or None)
+
+
+def is_new(arguments: Any, *static: Any) -> bool:
+    """Guess whether a call is the first of its shapes. A wrong guess must cost only time."""
+    leaves, structure = jax.tree.flatten(arguments)
+    signature = hash((structure, *map(jnp.shape, leaves), *static))
+    known = signature in _met
+    _met.add(signature)
+    return not known
+
+
+@contextlib.contextmanager
+def in_background() -> Iterator[Callable[[jax.stages.Traced], None]]:
+    """Yield a function that starts to compile a traced call into its `jit`'s cache. Leaving waits for them all.
+
+    Tracing and lowering read settings that are local to a thread, so they stay on the caller's. An error of the
+    compiler comes again when the call is made.
+    """
+    with ThreadPoolExecutor(thread_name_prefix="jaxem-compile") as pool:
+
+        def start(traced: jax.stages.Traced) -> None:
+            pool.submit(traced.lower().compile)
+
+        yield start

@@ -11,12 +11,13 @@ from jaxem import trees
 from jaxem.engine import driver, linear
 from jaxem.engine import search as searching
 from jaxem.engine.driver import RUNNING, Run
-from jaxem.engine.expectation import ends_on_fast_path, expect
+from jaxem.engine.expectation import expect
 from jaxem.engine.implicit import at_maximum
 from jaxem.engine.inference import total_evidence
 from jaxem.engine.problem import Problem
 from jaxem.engine.result import Callback, Progress, Result, Status
 from jaxem.engine.search import Observer, Outcome, Search
+from jaxem.engine.starts import nth
 from jaxem.engine.steering import Settings
 from jaxem.tracing import differentiated_as, full_precision, shortcut, without_derivatives
 
@@ -37,8 +38,7 @@ def run(problem: Problem, settings: Settings, search: Search, key: Array, callba
     exact = functools.partial(total_evidence, problem, result.params)
     known = lax.stop_gradient(result.log_likelihood)
     value = shortcut(~jnp.isnan(known), lambda: known, lambda: without_derivatives(exact))
-    fast_path = without_derivatives(lambda: ends_on_fast_path(problem, result.params))
-    return dataclasses.replace(result, log_likelihood=differentiated_as(value, exact()), fast_path=fast_path)
+    return dataclasses.replace(result, log_likelihood=differentiated_as(value, exact()))
 
 
 def _through_steps(problem: Problem, settings: Settings, search: Search, observe: Observer | None) -> Result:
@@ -46,7 +46,7 @@ def _through_steps(problem: Problem, settings: Settings, search: Search, observe
     run, index = search.run, search.number
     if search.num_runs > 1:
         index = without_derivatives(lambda: _finish(problem, settings, search, observe)[1].number)
-        start = jax.tree.map(lambda leaf: leaf[index], search.starts)
+        start = nth(search.starts, index)
         run = trees.select(index == 0, run, driver.begin(problem, settings, problem.inward(start), None))
         observe = None
     settings = dataclasses.replace(settings, differentiable=True)
@@ -68,7 +68,7 @@ def _at_the_maximum(
 ) -> Result:
     """Find the maximum with no derivatives, then give it those of the equation that it solves."""
     best, result = without_derivatives(lambda: _find_maximum(problem, settings, search, key, observe))
-    start = jax.tree.map(lambda leaf: leaf[best.number], search.starts)
+    start = nth(search.starts, best.number)
     valid = (best.status == Status.CONVERGED) & (best.distance < _NEAR)
     params = at_maximum(problem, best.point.params, problem.inward(start), valid)
     objective = differentiated_as(result.objective, expect(problem, params, settled=True).objective)
@@ -97,7 +97,7 @@ def _find_maximum(
         reopened = functools.partial(searching.escape, problem, settings, search, best, key, count)
         return shortcut(~again, lambda: search, reopened), best, result, count + 1, again
 
-    blank = trees.zeros_like(jax.eval_shape(searching.describe, problem, search.best, search.starts))
+    blank = trees.zeros_like(searching.describe.eval_shape(problem, search.best, search.starts))
     carry = (search, search.best, blank, jnp.zeros((), jnp.int32), jnp.array(True))
     return lax.while_loop(lambda carry: carry[4], attempt, carry)[1:3]
 

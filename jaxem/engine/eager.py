@@ -3,7 +3,10 @@ show progress, call back, and answer Ctrl-C."""
 
 import dataclasses
 import functools
+import math
 import time
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,42 +22,17 @@ from jaxem.engine.checkpoints import Checkpoints
 from jaxem.engine.checks import refuse_start
 from jaxem.engine.compiling import compiled
 from jaxem.engine.driver import RUNNING, Run
-from jaxem.engine.expectation import ends_on_fast_path
 from jaxem.engine.inference import row_evidence, total_evidence
 from jaxem.engine.problem import Problem
 from jaxem.engine.result import Callback, Progress, Result, Status
 from jaxem.engine.search import Search
+from jaxem.engine.starts import nth
 from jaxem.engine.steering import Settings
 from jaxem.form import Params
 
 _STRETCH_SECONDS = 0.25
 _QUIET_SECONDS = 2.0
-
-
-def _conclude(problem: Problem, search: Search) -> Result:
-    result = searching.describe(problem, searching.winner(problem, search), search.starts)
-    return dataclasses.replace(result, fast_path=ends_on_fast_path(problem, result.params))
-
-
-def _escape(problem: Problem, settings: Settings, search: Search, key: Array, attempt: int) -> Search:
-    return searching.escape(problem, settings, search, searching.winner(problem, search), key, attempt)
-
-
-def _proceed(problem: Problem, settings: Settings, search: Search, budget: int) -> tuple[Search, Array | bool]:
-    """Also say whether the fast path failed. The search may not show it, since a failed run gives way to the next."""
-    if not paths.can_fail(problem):
-        return searching.proceed(problem, settings, search, budget), False
-    failed = jax.new_ref(jnp.array(False))
-
-    def observe(problem: Problem, run: Run) -> None:
-        failed[...] |= (run.status == Status.NOT_FINITE) | trees.has_nan(run.point.successor)
-
-    return searching.proceed(problem, settings, search, budget, observe), failed[...]
-
-
-@jax.jit
-def _outward(problem: Problem, params: Params) -> Params:
-    return problem.outward(params)
+_FIRST_STEPS = 256
 
 
 def run(
@@ -67,69 +45,163 @@ def run(
     checkpoint: FilePath | None,
 ) -> Result:
     """Run a search to its end."""
-    escapes, checkpoints, reported = 0, None, None
-    if checkpoint is not None:
-        problem, search, _ = _stretch(problem, settings, search, 1)
-        point = search.run.point
-        checkpoints = Checkpoints(checkpoint, (point.objective, point.successor, search.starts, settings, key))
-        search, escapes = checkpoints.resume(search)
-    size = sum(leaf.size for leaf in jax.tree.leaves(search.run.candidate))
-    # The first stretch is a guess from the work of a step. It lets a small fit finish in one.
-    budget = int(np.clip(2e7 / (problem.rows.size * size), 1, 256))
-
+    job = _Job(problem, settings, search, key, stepwise=callback is not None)
+    checkpoints = None if checkpoint is None else job.resume(checkpoint)
+    stops = _asker(callback)
     with _Bar(settings, search.num_runs, progress) as bar:
         while True:
-            problem, search, budget = _stretch(problem, settings, search, budget if callback is None else 1)
-            run = search.run
-            status, steps, index, objective = jax.device_get(
-                (run.status, run.steps, search.number, run.point.objective)
-            )
-            bar.show(int(index), int(steps), float(objective))
+            job.stretch()
+            bar.show(job.search)
             # A restart that has not taken its first step has no result.
-            if checkpoints is not None and steps >= 0:
-                checkpoints.offer(search, escapes, functools.partial(_result, problem, settings, search))
-            if callback is not None and steps > 0 and reported != (reported := (int(index), int(steps))):
-                answer = callback(Progress(int(steps), float(objective), _outward(problem, run.point.params)))
-                if status == RUNNING and np.ndim(answer) == 0 and np.asarray(answer).dtype == bool and answer:
-                    result = _result(problem, settings, search)
-                    break
-            if status == RUNNING:
-                continue
-            result = _result(problem, settings, search)
-            ending = jax.device_get((result.status, result.duplicated, result.objective, search.floor))
-            if escapes == searching.MAX_ESCAPES or not searching.may_be_saddle(*ending):
+            if checkpoints is not None and int(job.search.run.steps) >= 0:
+                checkpoints.offer(job.search, job.escapes, job.result)
+            if stops(job) or not (job.running or job.escape()):
                 break
-            search, escapes = compiled(_escape, outermost=True)(problem, settings, search, key, escapes), escapes + 1
-
+    result = job.result()
     if checkpoints is not None:
-        checkpoints.offer(search, escapes, lambda: result, last=True)
+        checkpoints.offer(job.search, job.escapes, lambda: result, last=True)
     return result
 
 
-def _stretch(problem: Problem, settings: Settings, search: Search, budget: int) -> tuple[Problem, Search, int]:
-    """Take up to `budget` steps, and choose the next budget. The problem may gain a fallback."""
-    began = time.perf_counter()
-    ahead, failed = compiled(_proceed, outermost=True, hot=problem.is_large)(problem, settings, search, budget)
-    if failed:
-        return _stretch(paths.guarded(problem), settings, search, 1)
-    # Processes that share the rows must stop at the same steps, which their clocks would not agree on.
-    seconds = _STRETCH_SECONDS if jax.process_count() > 1 else time.perf_counter() - began
-    return problem, ahead, int(np.clip(budget * _STRETCH_SECONDS / seconds, 1, 64 * budget))
+def trace(problem: Problem, settings: Settings, search: Search) -> Iterator[jax.stages.Traced]:
+    """Trace the programs that every run needs, from the shapes of a search."""
+    yield _proceeding(problem).trace(problem, settings, search, 1)
+    yield _concluding(problem).trace(problem, search, _is_first(search, 0))
 
 
-def _result(problem: Problem, settings: Settings, search: Search) -> Result:
-    """Return the result so far, or say why there is none."""
-    result = compiled(_conclude, outermost=True)(problem, search)
-    history, log_likelihood, status = jax.device_get((result.history, result.log_likelihood, result.status))
-    if not np.isfinite(history[0]):
-        start = jax.tree.map(lambda leaf: leaf[0], search.starts)
-        refuse_start(problem, start, row_evidence(problem, start))
-    changes = {"history": jax.device_put(history[: int(settings.max_steps) + 1])}
-    if np.isnan(log_likelihood):
-        changes["log_likelihood"] = total_evidence(problem, result.params)
-    if status == RUNNING:
-        changes["status"] = jax.device_put(np.int32(Status.STOPPED))
-    return dataclasses.replace(result, **changes)
+class _Job:
+    """A search in progress. Its problem may gain a fallback."""
+
+    def __init__(self, problem: Problem, settings: Settings, search: Search, key: Array, *, stepwise: bool) -> None:
+        self.problem, self.search, self.escapes = problem, search, 0
+        self._settings, self._key, self._stepwise = settings, key, stepwise
+        self._conclusion: Result | None = None
+        size = sum(leaf.size for leaf in jax.tree.leaves(search.run.candidate))
+        # The first stretch is a guess from the work of a step. It lets a small fit finish in one.
+        self._budget = 1 if stepwise else max(min(int(2e7 / (problem.rows.size * size)), _FIRST_STEPS), 1)
+
+    @property
+    def running(self) -> bool:
+        return int(self.search.run.status) == RUNNING
+
+    def stretch(self) -> None:
+        """Take some steps, and choose how many to take next."""
+        began = time.perf_counter()
+        budget = self._advance(self._budget)
+        if budget == _FIRST_STEPS:
+            # The fit is small and likely over, so the device need not wait to be asked for its result.
+            self._conclude()
+        # Processes that share the rows must stop at the same steps, which their clocks would not agree on.
+        if self.running and not self._stepwise and jax.process_count() == 1:
+            self._budget = int(np.clip(budget * _STRETCH_SECONDS / (time.perf_counter() - began), 1, 64 * budget))
+
+    def resume(self, path: FilePath) -> Checkpoints:
+        """Go on from the file, if there is one."""
+        self._advance(1)
+        point = self.search.run.point
+        signature = point.objective, point.successor, self.search.starts, self._settings, self._key
+        checkpoints = Checkpoints(path, signature)
+        self.search, self.escapes = checkpoints.resume(self.search)
+        return checkpoints
+
+    def escape(self) -> bool:
+        """Reopen the search if it may have ended at a saddle, and say whether it did."""
+        result = self._conclude()
+        ending: Any = map(np.asarray, (result.status, result.duplicated, result.objective, self.search.floor))
+        if self.escapes == searching.MAX_ESCAPES or not searching.may_be_saddle(*ending):
+            return False
+        reopen = compiled(_escape, outermost=True, level=_level(self.problem, 0))
+        self.search = reopen(self.problem, self._settings, self.search, self._key, self.escapes)
+        self.escapes, self._conclusion = self.escapes + 1, None
+        return True
+
+    def result(self) -> Result:
+        """Return the result so far, or say why there is none."""
+        result = self._conclude()
+        history = np.asarray(result.history)
+        if not np.isfinite(history[0]):
+            start = nth(self.search.starts, 0)
+            refuse_start(self.problem, start, row_evidence(self.problem, start))
+        changes = {"history": jax.device_put(history[: int(self._settings.max_steps) + 1])}
+        if math.isnan(result.log_likelihood):
+            changes["log_likelihood"] = total_evidence(self.problem, result.params)
+        if int(result.status) == RUNNING:
+            changes["status"] = jax.device_put(np.int32(Status.STOPPED))
+        return dataclasses.replace(result, **changes)
+
+    def _advance(self, budget: int) -> int:
+        """Take up to `budget` steps, or one if the fast path fails in them, and return the budget that held."""
+        ahead, failed = _proceeding(self.problem)(self.problem, self._settings, self.search, budget)
+        if failed:
+            self.problem = paths.guarded(self.problem)
+            return self._advance(1)
+        self.search, self._conclusion = ahead, None
+        return budget
+
+    def _conclude(self) -> Result:
+        if self._conclusion is None:
+            first = _is_first(self.search, self.escapes)
+            self._conclusion = _concluding(self.problem)(self.problem, self.search, first)
+        return self._conclusion
+
+
+def _asker(callback: Callback | None) -> Callable[[_Job], bool]:
+    """Return a function that tells the callback of each step once, and says whether it stops the fit."""
+    reported = None
+
+    def stops(job: _Job) -> bool:
+        nonlocal reported
+        run = job.search.run
+        if callback is None or int(run.steps) <= 0 or reported == (int(job.search.number), int(run.steps)):
+            return False
+        reported = int(job.search.number), int(run.steps)
+        answer = callback(Progress(int(run.steps), float(run.point.objective), _outward(job.problem, run.point.params)))
+        return job.running and np.ndim(answer) == 0 and np.asarray(answer).dtype == bool and bool(answer)
+
+    return stops
+
+
+def _level(problem: Problem, if_small: int) -> int | None:
+    return None if problem.is_large else if_small
+
+
+def _is_first(search: Search, escapes: int) -> bool:
+    return search.num_runs == 1 and not escapes
+
+
+def _proceeding(problem: Problem) -> Any:
+    return compiled(_proceed, outermost=True, hot=problem.is_large, level=_level(problem, 1))
+
+
+def _concluding(problem: Problem) -> Any:
+    return compiled(_conclude, 2, outermost=True, level=_level(problem, 0))
+
+
+def _proceed(problem: Problem, settings: Settings, search: Search, budget: int) -> tuple[Search, Array | None]:
+    """Also say whether the fast path failed. The search may not show it, since a failed run gives way to the next."""
+    if not paths.can_fail(problem):
+        return searching.proceed(problem, settings, search, budget), None
+    failed = jax.new_ref(jnp.array(False))
+
+    def observe(problem: Problem, run: Run) -> None:
+        failed[...] |= (run.status == Status.NOT_FINITE) | trees.has_nan(run.point.successor)
+
+    return searching.proceed(problem, settings, search, budget, observe), failed[...]
+
+
+def _conclude(problem: Problem, search: Search, first: bool) -> Result:
+    """The `first` run has no other to be compared with."""
+    best = searching.outcome(search.run, search.history, search.number) if first else searching.winner(problem, search)
+    return searching.describe(problem, best, search.starts)
+
+
+def _escape(problem: Problem, settings: Settings, search: Search, key: Array, attempt: int) -> Search:
+    return searching.escape(problem, settings, search, searching.winner(problem, search), key, attempt)
+
+
+@jax.jit
+def _outward(problem: Problem, params: Params) -> Params:
+    return problem.outward(params)
 
 
 class _Bar:
@@ -149,11 +221,13 @@ class _Bar:
         if self._bar is not None:
             self._bar.close()
 
-    def show(self, index: int, steps: int, objective: float) -> None:
-        now, done = time.perf_counter(), index * self._steps_per_run + max(steps, 0)
+    def show(self, search: Search) -> None:
+        now = time.perf_counter()
         self._first_seen = min(self._first_seen, now)
-        if self._bar is None and self._wanted and now - self._first_seen >= self._delay:
+        if not self._wanted or now - self._first_seen < self._delay:
+            return
+        done = int(search.number) * self._steps_per_run + max(int(search.run.steps), 0)
+        if self._bar is None:
             self._bar = self._open(initial=done)
-        if self._bar is not None:
-            self._bar.set_postfix(objective=f"{objective:.7g}", refresh=False)
-            self._bar.update(done - self._bar.n)
+        self._bar.set_postfix(objective=f"{float(search.run.point.objective):.7g}", refresh=False)
+        self._bar.update(done - self._bar.n)

@@ -1,6 +1,7 @@
 """`fit`: check the arguments, choose the starts, and hand over to the eager or the traced loop."""
 
 import dataclasses
+import itertools
 from numbers import Real
 from typing import Any
 
@@ -15,13 +16,13 @@ from jaxem.engine import derivatives, eager, paths, search, stopping
 from jaxem.engine.arguments import as_key, require_count, typed_key
 from jaxem.engine.ascent import OptimizerState
 from jaxem.engine.checks import Probe, check_probe, probe_hooks
-from jaxem.engine.compiling import compiled
+from jaxem.engine.compiling import compiled, in_background, is_new
 from jaxem.engine.intake import resumed, take_in, with_optimizer
 from jaxem.engine.maximization import adapted
 from jaxem.engine.problem import Problem, summarized
 from jaxem.engine.result import Callback, Result, Status, warn_of_bad_ending
 from jaxem.engine.search import Search
-from jaxem.engine.starts import make_starts
+from jaxem.engine.starts import first_starts, nth, with_later_starts
 from jaxem.engine.steering import Settings
 from jaxem.form import Params
 from jaxem.model import Model
@@ -97,8 +98,11 @@ def fit(
     # Under an outer jit, even the survey of constant data is traced.
     traced = trees.is_traced((problem, given, seed))
     problem = dataclasses.replace(problem, guarded=traced)
-    begin = compiled(_begin, 5, 6, 7, outermost=not traced)
-    derived, state, probe = begin(problem, settings, given, optimizer_state, seed, complete, restarts, capacity)
+    begin = compiled(_begin, 5, 6, 7, outermost=not traced, level=None if problem.is_large else 1)
+    arguments = problem, settings, given, optimizer_state, seed, complete, restarts, capacity
+    if not traced and is_new(arguments, problem.model, problem.space.held, optimizer, settings.accelerate, restarts):
+        _compile_together(begin.trace(*arguments), arguments)
+    derived, state, probe = begin(*arguments)
     problem = derived.with_data_of(problem)
     check_probe(model, probe)
     if trees.is_traced((problem, state, probe, settings, seed)):
@@ -126,6 +130,20 @@ def _settings(problem: Problem, max_steps: int, tol: Any, accelerate: bool) -> S
     return Settings(int(max_steps), tol, textbook, bool(accelerate) and not textbook)
 
 
+def _compile_together(beginning: jax.stages.Traced, arguments: tuple[Any, ...]) -> None:
+    """Let XLA work on each program of an eager fit while Python traces the next."""
+    problem, settings = arguments[:2]
+    # Shapes do not say where a result will lie, and a program for the wrong place would be compiled in vain.
+    placed = any(isinstance(leaf, Array) and leaf.committed for leaf in jax.tree.leaves(arguments))
+    closes_over_tracers = len(beginning.jaxpr.in_avals) > len(jax.tree.leaves(beginning.args_info))
+    if placed or closes_over_tracers or problem.rows.layout is not None or trees.is_traced(arguments):
+        return
+    derived, state, _ = beginning.out_info
+    with in_background() as start:
+        for traced in itertools.chain([beginning], eager.trace(derived.with_data_of(problem), settings, state)):
+            start(traced)
+
+
 def _begin(
     problem: Problem,
     settings: Settings,
@@ -137,12 +155,10 @@ def _begin(
     capacity: int,
 ) -> tuple[Problem, Search, Probe]:
     problem = summarized(dataclasses.replace(problem, key=typed_key(key)))
-    probe = probe_hooks(problem, given) if complete else None
-    problem = adapted(problem, given) if complete else problem
-    starts = make_starts(problem, given, complete, typed_key(key), restarts)
-    first = jax.tree.map(lambda leaf: leaf[0], starts)
-    if probe is None:
-        probe, problem = probe_hooks(problem, first), adapted(problem, first)
+    starts = first_starts(problem, given, complete, typed_key(key), restarts)
+    first = nth(starts, 0)
+    probe, problem = probe_hooks(problem, first), adapted(problem, first)
+    starts = with_later_starts(problem, starts, given, typed_key(key), restarts)
     state = search.begin(problem, settings, starts, resumed(problem, first, optimizer_state), capacity)
     # A compiled function would copy the data in order to return it.
     return paths.with_expansion(problem, first, fitting=True).with_data_of(None), state, probe

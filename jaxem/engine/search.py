@@ -8,17 +8,20 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxem import trees
-from jaxem.engine import averaging, driver, starts
+from jaxem.engine import averaging, driver
 from jaxem.engine.arguments import typed_key
 from jaxem.engine.ascent import OptimizerState
 from jaxem.engine.averaging import Average
 from jaxem.engine.driver import RUNNING, Point, Run
+from jaxem.engine.expectation import ends_on_fast_path
 from jaxem.engine.problem import Problem
 from jaxem.engine.result import Result, Status
 from jaxem.engine.scoring import scores_of
+from jaxem.engine.starts import nth, perturb
 from jaxem.engine.steering import Settings
 from jaxem.form import Params, smallest_count
 from jaxem.latents.monte_carlo import MonteCarlo
+from jaxem.tracing import without_derivatives
 
 Observer = Callable[[Problem, Run], None]
 
@@ -64,7 +67,7 @@ def begin(
     capacity: int,
 ) -> Search:
     """Return a search from starts stacked on axis 0, with room for `capacity` entries of history."""
-    run = driver.begin(problem, settings, problem.inward(_nth(stacked, 0)), optimizer_state)
+    run = driver.begin(problem, settings, problem.inward(nth(stacked, 0)), optimizer_state)
     history, index = jnp.full(capacity, jnp.nan, problem.rows.dtype), jnp.zeros((), jnp.int32)
     return Search(run, history, run.point.objective, index, outcome(run, history, index), stacked)
 
@@ -126,20 +129,22 @@ def escape(
 
     EM never separates them, so only a run from a perturbed point can tell a saddle from a maximum.
     """
-    nearby = starts.perturb(problem, best.point.params, jax.random.fold_in(typed_key(key), attempt)[None])
-    run = driver.begin(problem, settings, _nth(nearby, 0), None)._replace(steps=best.steps)
+    nearby = perturb(problem, best.point.params, jax.random.fold_in(typed_key(key), attempt)[None])
+    run = driver.begin(problem, settings, nth(nearby, 0), None)._replace(steps=best.steps)
     run = run._replace(status=jnp.where(best.steps < settings.max_steps, RUNNING, Status.MAX_STEPS).astype(jnp.int32))
     return Search(run, best.history, best.point.objective, search.number, best, search.starts)
 
 
+@jax.jit
 def describe(problem: Problem, best: Outcome, stacked: Params) -> Result:
     """Return the result of a search. Its log-likelihood is NaN if that takes another pass."""
     point = best.point
     emptied = point.counts <= jnp.maximum(smallest_count(point.counts.dtype), 1e-10 * point.counts.sum())
     moved = jnp.array([(leaf != 0).any() for leaf in jax.tree.leaves(problem.rows.origin)], bool).any()
     random = isinstance(problem.model.latent, MonteCarlo)
+    params = problem.restore(point.params, nth(stacked, best.number))
     return Result(
-        params=problem.restore(point.params, _nth(stacked, best.number)),
+        params=params,
         log_likelihood=jnp.where(moved | random, jnp.nan, point.log_likelihood),
         objective=point.objective,
         history=best.history,
@@ -148,19 +153,15 @@ def describe(problem: Problem, best: Outcome, stacked: Params) -> Result:
         emptied=emptied & jnp.isfinite(point.objective),
         collapsed=_collapsed(problem, point) & ~emptied,
         duplicated=_duplicated(problem, point.params, ~emptied),
-        fast_path=jnp.asarray(problem.fast_path),
+        fast_path=without_derivatives(lambda: ends_on_fast_path(problem, params), problem.guarded),
         approximate=jnp.asarray(problem.model.latent.approximate),
         optimizer_state=point.optimizer_state,
         monte_carlo_error=averaging.error_of(problem, best.error, point.params) if random else None,
     )
 
 
-def _nth(stacked: Params, index: Array | int) -> Params:
-    return jax.tree.map(lambda leaf: leaf[index], stacked)
-
-
 def _next_run(problem: Problem, settings: Settings, search: Search) -> Search:
-    run = driver.begin(problem, settings, problem.inward(_nth(search.starts, search.number + 1)), None)
+    run = driver.begin(problem, settings, problem.inward(nth(search.starts, search.number + 1)), None)
     history = jnp.full_like(search.history, jnp.nan)
     return search._replace(run=run, history=history, number=search.number + 1, best=winner(problem, search))
 

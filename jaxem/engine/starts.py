@@ -1,6 +1,7 @@
 """Where runs begin: the user's start, the model's own, or a random perturbation."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -35,35 +36,37 @@ def call_init(
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, rows.dtype), start, is_leaf=trees.is_numbers)
 
 
-def make_starts(problem: Problem, given: Params, complete: bool, key: Array, count: int) -> Params:
-    """Return `count` starts, stacked on axis 0, in the user's coordinates. The first holds all that is `given`."""
-    if complete and count == 1:
+def first_starts(problem: Problem, given: Params, complete: bool, key: Array, count: int) -> Params:
+    """Return the start that holds all that is `given`, stacked on axis 0, or all `count` starts if nothing is.
+
+    Starts are in the user's coordinates.
+    """
+    if complete:
         return _stack_one(given)
+    if count == 1 or jax.tree.leaves(given):
+        return _stack_one(_starter(problem, given)(key))
+    # The first key does not depend on the count, so more restarts never give a worse fit.
+    stacked = lax.map(_starter(problem, given), jnp.concatenate([key[None], jax.random.split(key, count - 1)]))
+    return jax.vmap(functools.partial(_keep_held, problem, nth(stacked, 0)))(stacked)
+
+
+def with_later_starts(problem: Problem, stacked: Params, given: Params, key: Array, count: int) -> Params:
+    """Bring the `first_starts` up to `count`."""
+    if len(jax.tree.leaves(stacked)[0]) == count:
+        return stacked
+    first, keys = nth(stacked, 0), jax.random.split(key, count - 1)
     if problem.model.init is None:
-        others = perturb(problem, problem.inward(given), jax.random.split(key, count - 1), farthest=10)
-        return _join(given, jax.vmap(problem.outward)(others))
+        others = jax.vmap(problem.outward)(perturb(problem, problem.inward(first), keys, farthest=10))
+    else:
+        held = {name: first[name] for name in problem.space.held_names} if isinstance(first, dict) else {}
+        others = lax.map(_starter(problem, problem.model.latent.structure(given) | held), keys)
+        others = jax.vmap(functools.partial(_keep_held, problem, first))(others)
+    return jax.tree.map(lambda a, b: jnp.concatenate([a, b]), stacked, others)
 
-    num_values = problem.model.latent.num_values
-    rows, stretches = sample_with_stretches(problem.rows, problem.survey, max(4096, 16 * num_values))
 
-    def own_start(given: Params, key: Array) -> Params:
-        start = call_init(problem.model, key, rows, given, problem.summary, problem.digest, stretches)
-        known = trees.by_path(given)
-        leaves = [known.get(path, leaf) for path, leaf in trees.by_path(start).items()]
-        return jax.tree.unflatten(jax.tree.structure(start), leaves)
-
-    if not jax.tree.leaves(given):
-        # The first key does not depend on the count, so more restarts never give a worse fit.
-        keys = jnp.concatenate([key[None], jax.random.split(key, count - 1)]) if count > 1 else key[None]
-        stacked = lax.map(functools.partial(own_start, given), keys)
-        return jax.vmap(functools.partial(_keep_held, problem, jax.tree.map(lambda leaf: leaf[0], stacked)))(stacked)
-    first = given if complete else own_start(given, key)
-    if count == 1:
-        return _stack_one(first)
-    held = {name: first[name] for name in problem.space.held_names} if isinstance(first, dict) else {}
-    held = problem.model.latent.structure(given) | held
-    others = lax.map(functools.partial(own_start, held), jax.random.split(key, count - 1))
-    return _join(first, jax.vmap(functools.partial(_keep_held, problem, first))(others))
+def nth(stacked: Params, index: Array | int) -> Params:
+    """Return one of some stacked parameters."""
+    return jax.tree.map(lambda leaf: leaf[index], stacked)
 
 
 def perturb(problem: Problem, params: Params, keys: Array, farthest: float = 1) -> Params:
@@ -84,6 +87,21 @@ def perturb(problem: Problem, params: Params, keys: Array, farthest: float = 1) 
         return chart.params(chart.origin + reach * spread * draws[1:])
 
     return jax.vmap(move)(keys)
+
+
+def _starter(problem: Problem, given: Params) -> Callable[[Array], Params]:
+    """Return the function from a key to the model's own start, with what is `given` in its place."""
+    rows, stretches = sample_with_stretches(
+        problem.rows, problem.survey, max(4096, 16 * problem.model.latent.num_values)
+    )
+
+    def start_from(key: Array) -> Params:
+        start = call_init(problem.model, key, rows, given, problem.summary, problem.digest, stretches)
+        known = trees.by_path(given)
+        leaves = [known.get(path, leaf) for path, leaf in trees.by_path(start).items()]
+        return jax.tree.unflatten(jax.tree.structure(start), leaves)
+
+    return start_from
 
 
 def _keep_held(problem: Problem, first: Params, other: Params) -> Params:
@@ -107,7 +125,3 @@ def _keep_held(problem: Problem, first: Params, other: Params) -> Params:
 
 def _stack_one(params: Params) -> Params:
     return jax.tree.map(lambda leaf: leaf[None], params)
-
-
-def _join(first: Params, others: Params) -> Params:
-    return jax.tree.map(lambda a, b: jnp.concatenate([a[None], b]), first, others)

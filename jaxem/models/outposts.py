@@ -8,8 +8,8 @@ from jax import Array, lax
 
 from jaxem.models.points import Points
 
-# Among fewer rows, or with more groups, inertia gains enough from any cluster.
-_LEAST_POINTS, _MOST_GROUPS = 512, 128
+# Among so few rows, or with more groups, inertia gains enough from any cluster.
+_FEW_POINTS, _MOST_GROUPS = 512, 128
 _MOST_VISITS = 12
 # An outpost lies so many deviations from every other group. Fewer different rows are outliers, and would collapse.
 _APART, _LEAST_ROWS = 7.0, 4
@@ -31,7 +31,7 @@ def settle(points: Points, groups: Array, centres: Array) -> Array:
     The points are ordered, and in units of their deviations within the groups.
     """
     size, num_columns = centres.shape
-    if len(groups) < _LEAST_POINTS or not 1 < size <= _MOST_GROUPS:
+    if len(groups) <= _FEW_POINTS or not 1 < size <= _MOST_GROUPS:
         return groups
     fresh = (points.values != jnp.roll(points.values, 1, 0)).any(1).astype(centres.dtype)
     barred = jnp.eye(size + 1, dtype=bool) | points.known(size + 1)[:, None]
