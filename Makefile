@@ -2,8 +2,10 @@
 PYTHON ?= python3
 ARGS ?=
 DEV := .venv-dev/bin
+# These two variables would hold the peers' BLAS to kernels slower than the processor's own.
+BENCH := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE .venv-bench/bin/python
 
-.PHONY: demo test lint format bench notebooks clean
+.PHONY: demo test lint format bench width notebooks clean
 
 demo: .venv-dev/installed
 	$(DEV)/python examples/demo.py
@@ -20,9 +22,11 @@ format: .venv-dev/installed
 	$(DEV)/ruff check --fix-only .
 	$(DEV)/ruff format .
 
-# These two variables would hold the peers' BLAS to kernels slower than the processor's own.
 bench: .venv-bench/installed
-	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE .venv-bench/bin/python -m benchmarks $(ARGS)
+	$(BENCH) -m benchmarks $(ARGS)
+
+width: .venv-bench/installed
+	$(BENCH) -m benchmarks.width $(ARGS)
 
 notebooks: .venv-notebooks/installed
 	.venv-notebooks/bin/jupyter lab notebooks

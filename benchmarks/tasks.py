@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from scipy.spatial import distance
 
 Params = dict[str, Any]
 Run = Callable[[], Params]
@@ -83,8 +84,7 @@ def _simulate(task: Task) -> tuple[np.ndarray, Params]:
 
 def _clusters(task: Task, rng: np.random.Generator, z: np.ndarray) -> tuple[np.ndarray, Params]:
     centres = rng.normal(size=(task.k, task.d))
-    distances = np.linalg.norm(centres[:, None] - centres[None], axis=2)
-    centres *= task.separation / distances[np.triu_indices(task.k, 1)].mean()
+    centres *= task.separation / distance.pdist(centres).mean()
     data = rng.standard_normal((task.n, task.d), np.float32)
     for component, centre in enumerate(centres):
         root = np.diag(rng.uniform(0.8, 1.2, task.d))

@@ -116,7 +116,7 @@ class Worker:
 def _serve(entry: str, connection: Connection) -> None:
     # A fit of a fixed number of steps is not meant to converge. The scores show whether it went well.
     warnings.simplefilter("ignore")
-    module, function = entry.split(".")
+    module, function = entry.rsplit(".", 1)
     while True:
         task = connection.recv()
         try:

@@ -1,5 +1,7 @@
 """dynamax's hidden Markov model, under one `jit`, with its priors as weak as it allows."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from dynamax.hidden_markov_model import DiagonalGaussianHMM
@@ -9,22 +11,26 @@ from benchmarks.tasks import Params, Run, Task
 _FAINT = 1e-4
 
 
-def textbook(task: Task) -> Run:
+def started(start: Params) -> tuple[DiagonalGaussianHMM, Any, Any]:
     model = DiagonalGaussianHMM(
-        task.k,
-        task.d,
+        *start["means"].shape,
         initial_probs_concentration=1 + _FAINT,
         transition_matrix_concentration=1 + _FAINT,
         emission_prior_scale=_FAINT,
         emission_prior_concentration=_FAINT,
     )
-    start = jax.device_put(task.start())
+    start = jax.device_put(start)
     params, properties = model.initialize(
         initial_probs=start["initial"],
         transition_matrix=start["transitions"],
         emission_means=start["means"],
         emission_scale_diags=jnp.sqrt(start["covariances"]),
     )
+    return model, params, properties
+
+
+def textbook(task: Task) -> Run:
+    model, params, properties = started(task.start())
     data = jax.device_put(task.data() if task.batch > 1 else task.data()[0])
 
     @jax.jit

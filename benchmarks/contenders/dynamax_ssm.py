@@ -18,10 +18,14 @@ class _Mended(LinearGaussianSSM):
         return params._replace(initial=params.initial._replace(cov=covariance)), m_step_state
 
 
-def textbook(task: Task) -> Run:
-    model, start = _Mended(task.k, task.d), jax.device_put(task.start())
+def started(start: Params) -> tuple[LinearGaussianSSM, Any, Any]:
+    model, start = _Mended(*start["emission"].shape[::-1]), jax.device_put(start)
     weights = {f"{name}_weights": start.pop(name) for name in ("dynamics", "emission")}
-    params, properties = model.initialize(**start, **weights)
+    return model, *model.initialize(**start, **weights)
+
+
+def textbook(task: Task) -> Run:
+    model, params, properties = started(task.start())
     data = jax.device_put(task.data() if task.batch > 1 else task.data()[0])
 
     @jax.jit

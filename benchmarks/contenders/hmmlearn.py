@@ -10,7 +10,7 @@ def textbook(task: Task) -> Run:
     data = _joined(task)
 
     def run() -> Params:
-        model = _started(task).fit(*data)
+        model = started(task.start(), task.steps).fit(*data)
         variances = np.diagonal(model.covars_, axis1=1, axis2=2)
         return dict(zip(task.start(), (model.startprob_, model.transmat_, model.means_, variances), strict=True))
 
@@ -18,12 +18,12 @@ def textbook(task: Task) -> Run:
 
 
 def decode(task: Task) -> Run:
-    model, data = _started(task), _joined(task)
+    model, data = started(task.start(), task.steps), _joined(task)
     return lambda: {"answer": model.predict(*data)}
 
 
 def smooth(task: Task) -> Run:
-    model, data = _started(task), _joined(task)
+    model, data = started(task.start(), task.steps), _joined(task)
     return lambda: {"answer": model.predict_proba(*data)}
 
 
@@ -31,9 +31,8 @@ def _joined(task: Task) -> tuple[np.ndarray, list[int]]:
     return task.data().reshape(-1, task.d), [task.n] * task.batch
 
 
-def _started(task: Task) -> GaussianHMM:
-    model = GaussianHMM(
-        task.k, "diag", covars_prior=0, n_iter=task.steps, tol=-np.inf, init_params="", implementation="scaling"
-    )
-    model.startprob_, model.transmat_, model.means_, model.covars_ = task.start().values()
+def started(start: Params, steps: int) -> GaussianHMM:
+    options = {"covars_prior": 0, "n_iter": steps, "tol": -np.inf, "init_params": "", "implementation": "scaling"}
+    model = GaussianHMM(len(start["initial"]), "diag", **options)
+    model.startprob_, model.transmat_, model.means_, model.covars_ = start.values()
     return model

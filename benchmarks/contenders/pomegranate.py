@@ -26,19 +26,22 @@ _FAMILIES = {
 
 def mixture(task: Task) -> Run:
     torch.set_default_dtype(getattr(torch, task.dtype))
-    distribution, names = _FAMILIES[task.family]
-    data, start = torch.from_numpy(task.data()), task.start()
+    data, start, names = torch.from_numpy(task.data()), task.start(), _FAMILIES[task.family][1]
 
     def run() -> Params:
         # A fit overwrites its start, so each call builds the model anew.
-        components = [
-            distribution(**{own: torch.tensor(start[name][z]) for name, own in names.items()}, check_data=False)
-            for z in range(task.k)
-        ]
-        priors = torch.tensor(start["weights"])
-        model = GeneralMixtureModel(components, priors, max_iter=task.steps, tol=-math.inf, check_data=False)
-        model.fit(data)
-        fitted = {name: torch.stack([getattr(each, own) for each in components]) for name, own in names.items()}
-        return {"weights": model.priors, **fitted}
+        model = started(task.family, start, task.steps).fit(data)
+        parts = {name: [getattr(each, own) for each in model.distributions] for name, own in names.items()}
+        return {"weights": model.priors, **{name: torch.stack(part) for name, part in parts.items()}}
 
     return run
+
+
+def started(family: str, start: Params, steps: int) -> GeneralMixtureModel:
+    distribution, names = _FAMILIES[family]
+    components = [
+        distribution(**{own: torch.tensor(start[name][z]) for name, own in names.items()}, check_data=False)
+        for z in range(len(start["weights"]))
+    ]
+    priors = torch.tensor(start["weights"])
+    return GeneralMixtureModel(components, priors, max_iter=steps, tol=-math.inf, check_data=False)
