@@ -24,6 +24,7 @@ from jaxem.latents.discrete import Discrete
 from jaxem.latents.latent import Sequential
 from jaxem.latents.markov.chain import MarkovChain
 from jaxem.model import Model
+from jaxem.padding import Padding, can_pad, padded
 from jaxem.rows import Rows, outcomes, with_outcomes
 from jaxem.scale import streamed
 from jaxem.scale.sharded import Sharded, everywhere, find_shards
@@ -43,8 +44,12 @@ def as_rows(
     groups: Any = None,
     posterior: Any = None,
     devices: Any = None,
-) -> tuple[Rows, Packing | None]:
-    """Check the shapes and types of the user's arrays, and put them on the devices. Sequences go into lanes."""
+    pad: bool = False,
+) -> tuple[Rows, Packing | Padding | None]:
+    """Check the shapes and types of the user's arrays, and put them on the devices.
+
+    Sequences go into lanes. If `pad` allows it, independent rows are rounded up to a length that others share.
+    """
     latent = model.latent
     refuse_meaningless(model, labels=labels, lengths=lengths, groups=groups)
     grouped = groups is not None or (isinstance(latent, Discrete) and latent.log_latent is not None)
@@ -74,6 +79,10 @@ def as_rows(
         rows = _grouped(rows, *everywhere((groups, weights)))
     elif weights is not None:
         rows = dataclasses.replace(rows, weights=converted(shaped(weights, "weights", (size,)), dtype))  # type: ignore[arg-type]
+    if pad and shards is None and not grouped and can_pad(rows):
+        # Without a form, a row of a real latent may take any amount of work.
+        cheap = model.form is not None or isinstance(latent, Discrete)
+        return _placed(padded(rows, rows.num_columns * (latent.num_values if cheap else 1 << 12)), None), Padding(size)
     return _with_posterior(_placed(rows, shards), posterior, latent.num_values), None
 
 

@@ -85,8 +85,8 @@ def fit(
     if callback is not None and not callable(callback):
         raise ValueError(f"callback must be a function of one argument, but it is {callback!r}.")
     annotations = {"weights": weights, "labels": labels, "lengths": lengths, "groups": groups, "devices": devices}
-    problem, given, complete, _ = take_in(
-        model, init, data, fixed=fixed, argument="init", num_runs=restarts, **annotations
+    problem, given, complete, *_ = take_in(
+        model, init, data, fixed=fixed, argument="init", num_runs=restarts, pad=True, **annotations
     )
     problem = with_optimizer(problem, optimizer, optimizer_steps)
     settings = _settings(problem, max_steps, tol, accelerate)

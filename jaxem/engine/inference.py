@@ -13,6 +13,7 @@ from jax import Array, lax
 from jaxem import trees
 from jaxem.arrays import as_array
 from jaxem.engine import arguments, checks, intake, paths
+from jaxem.engine.compiling import compiled
 from jaxem.engine.coordinates import make_space
 from jaxem.engine.expectation import expect, infer_all, map_posterior
 from jaxem.engine.intake import Intake
@@ -57,10 +58,10 @@ def log_likelihood(
 
     With `weights` each value is multiplied by its own, so that they sum to a fit's `log_likelihood`.
     """
-    taken = intake.take_in(model, params, data, weights=weights, labels=labels, lengths=lengths, groups=groups)
+    taken = take_question(model, params, data, weights=weights, labels=labels, lengths=lengths, groups=groups)
     evidence = ask(EVIDENCE, taken)
     if taken.packing is None:
-        return evidence
+        return as_held(taken, evidence)
     if taken.problem.rows.is_streamed:
         return taken.packing.totals(evidence)
     return jax.device_put(pick(_totals(taken.problem.rows.units, evidence), np.arange(len(taken.packing.begins))))
@@ -74,7 +75,7 @@ def posterior(
 
     For sequences it is smoothed, and held as they are.
     """
-    taken = intake.take_in(model, params, data, labels=labels, lengths=lengths, groups=groups)
+    taken = take_question(model, params, data, labels=labels, lengths=lengths, groups=groups)
     return as_held(taken, ask(POSTERIOR, taken))
 
 
@@ -86,7 +87,7 @@ def predict(
 
     For sequences it is the most probable path, held as they are.
     """
-    taken = intake.take_in(model, params, data, labels=labels, lengths=lengths, groups=groups)
+    taken = take_question(model, params, data, labels=labels, lengths=lengths, groups=groups)
     return as_held(taken, ask(Question("mode", _mode), taken))
 
 
@@ -95,7 +96,7 @@ def impute(
     model: Model, params: Params, data: Any, *, labels: Any = None, lengths: Any = None, groups: Any = None
 ) -> PyTree:
     """Return the data with each NaN replaced by its expectation given all that is observed."""
-    taken = intake.take_in(model, params, data, labels=labels, lengths=lengths, groups=groups)
+    taken = take_question(model, params, data, labels=labels, lengths=lengths, groups=groups)
     filled = ask(Question(None, _filled), taken)
     if getattr(model.latent, "lags", 0):
         filled = with_outcomes(filled, outcomes(filled)[:, 0])
@@ -162,15 +163,21 @@ def _doubt(problem: Problem, params: Params) -> Array:
     return jnp.select([~trees.all_finite(each) for each in checked], [1, 2, 3], 0)
 
 
+def take_question(model: Model, params: Params, data: Any, **annotations: Any) -> Intake:
+    """Take in the arguments of a function that only calls `ask`, and returns the answer `as_held`."""
+    return intake.take_in(model, params, data, pad=True, moments=False, **annotations)
+
+
 def ask(question: Question, taken: Intake, *arguments: Any) -> PyTree:
     """Return the answer for each row or group. If some are impossible, look for the mistake."""
     problem, params = taken.problem, taken.params
     guarded = trees.is_traced((problem, params, arguments))
-    values, sound, probe, failed = _answer(question, dataclasses.replace(problem, guarded=guarded), params, arguments)
+    answer = compiled(_answer, 0, outermost=not guarded, hot=problem.is_large)
+    values, sound, probe, failed = answer(question, dataclasses.replace(problem, guarded=guarded), params, arguments)
     checks.check_probe(problem.model, probe)
     # Only now does it show if the model closes over a traced value.
     if failed is not None and (trees.is_traced((failed, probe)) or failed):
-        values, sound, *_ = _answer(question, paths.switched_off(problem), params, arguments)
+        values, sound, *_ = answer(question, paths.switched_off(problem), params, arguments)
     if not trees.is_traced((sound, problem.rows, params)) and not sound:
         checks.explain(problem)
         _check_constraints(problem.model, params)
@@ -179,7 +186,8 @@ def ask(question: Question, taken: Intake, *arguments: Any) -> PyTree:
 
 def as_held(taken: Intake, values: PyTree) -> PyTree:
     """Arrange values for each row as the user holds the data."""
-    return values if taken.packing is None else taken.packing.restore(values)
+    arranged = taken.packing or taken.padding
+    return values if arranged is None else arranged.restore(values)
 
 
 def _check_constraints(model: Model, params: Params) -> None:
@@ -191,7 +199,7 @@ def _check_constraints(model: Model, params: Params) -> None:
 def row_evidence(problem: Problem, params: Params) -> Array:
     """Return each row's or group's weighted log-likelihood at the user's parameters."""
     problem = dataclasses.replace(problem, rows=dataclasses.replace(problem.rows, origin=None))
-    return _answer(EVIDENCE, paths.switched_off(paths.general(problem)), params)[0]
+    return compiled(_answer, 0, outermost=False)(EVIDENCE, paths.switched_off(paths.general(problem)), params)[0]
 
 
 @jax.jit
@@ -205,8 +213,6 @@ def total_evidence(problem: Problem, params: Params) -> Array:
 _totals = jax.jit(Units.total)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-@full_precision
 def _answer(
     question: Question, problem: Problem, params: Params, arguments: tuple[Any, ...] = ()
 ) -> tuple[PyTree, Array, checks.Probe, Array | None]:

@@ -18,20 +18,22 @@ from jaxem.engine.checks import check_columns, check_data, check_size, check_val
 from jaxem.engine.coordinates import Chart, make_space
 from jaxem.engine.problem import Problem
 from jaxem.engine.starts import call_init
-from jaxem.engine.survey import bound_on_gaps, take_survey
+from jaxem.engine.survey import bound_on_gaps, glance, take_survey
 from jaxem.form import Params
-from jaxem.model import Model
+from jaxem.model import Model, accepts
+from jaxem.padding import Padding
 from jaxem.rows import Rows, Survey
 from jaxem.sequences import Packing
 
 
 class Intake(NamedTuple):
-    """A checked problem, the parameters that the user gave, whether those are all, and where sequences went."""
+    """A checked problem, the parameters that the user gave, whether those are all, and where the rows went."""
 
     problem: Problem
     params: Params
     complete: bool
     packing: Packing | None
+    padding: Padding | None
 
 
 def take_in(
@@ -42,34 +44,36 @@ def take_in(
     fixed: Any = (),
     argument: str = "params",
     num_runs: int = 0,
+    pad: bool = False,
+    moments: bool = True,
     **annotations: Any,
 ) -> Intake:
     """Check the arguments as far as their values are known. Only `init` may leave parameters out.
 
     Parameters that no run starts from may lie outside their constraints, as those of a finite difference do.
-    `annotations` are those of `as_rows`.
+    A caller that reads no `moments` from the survey spares a pass. `pad` and `annotations` are those of `as_rows`.
     """
     require_model(model)
     if annotations.get("groups") is not None and model.by_group is not None:
         model = dataclasses.replace(model.by_group, automatic=model.automatic)
-    (rows, packing), given = as_rows(model, data, **annotations), as_params(params, argument)
+    given = as_params(params, argument)
+    # A start that takes no weights would count the padding.
+    pad = pad and not trees.is_traced(given) and (not num_runs or model.init is None or accepts(model.init, "weights"))
+    rows, arranged = as_rows(model, data, pad=pad, **annotations)
+    packing, padding = (None, arranged) if isinstance(arranged, Padding) else (arranged, None)
     given = given if rows.layout is None else rows.layout.beside(given)
     num_values, own_start = model.latent.num_values, not jax.tree.leaves(given)
     if own_start and (model.init is None or argument != "init"):
         raise ValueError(f"{argument} is needed" + ": this model has no start of its own." * (argument == "init"))
-    size = rows.size if packing is None else packing.extent.size
+    size = (padding or rows).size if packing is None else packing.extent.size
     if own_start and model.form is not None and num_values > size:
         raise ValueError(f"data has {size} rows, too few to start {num_values:,} components from.")
 
-    survey = take_survey(rows, num_values)
-    known_rows, known_survey = trees.values((rows, survey))
-    gaps = None if model.form is not None or model.latent.marginalizes else 0
-    if not trees.is_traced(known_survey):
-        check_data(model, known_rows, known_survey)
-        if gaps is None:
-            gaps = bound_on_gaps(known_rows) if known_survey.incomplete else 0
-        if model.form is not None and num_runs:
-            check_columns(known_rows, known_survey, need_start=own_start)
+    unweighted = size if padding is not None and annotations.get("weights") is None else None
+    survey, gaps = None if moments or rows.layout is not None else glance(rows, num_values, unweighted), 0
+    if survey is None:
+        survey = take_survey(rows, num_values, unweighted)
+        gaps = _inspect(model, *trees.values((rows, survey)), fitting=num_runs > 0, own_start=own_start)
 
     shapes = given
     if model.init is not None:
@@ -94,7 +98,19 @@ def take_in(
         if num_runs:
             check_value(leaves[-1], constraint, held, trees.name(argument, path))
     problem = Problem(model, dataclasses.replace(rows, gaps=gaps), survey, space)
-    return Intake(problem, jax.tree.unflatten(jax.tree.structure(given), leaves), not missing, packing)
+    return Intake(problem, jax.tree.unflatten(jax.tree.structure(given), leaves), not missing, packing, padding)
+
+
+def _inspect(model: Model, rows: Rows, survey: Survey, *, fitting: bool, own_start: bool) -> Any:
+    """Check the data if its values are known, and return the bound on a row's gaps that the model must allow for."""
+    gaps = None if model.form is not None or model.latent.marginalizes else 0
+    if trees.is_traced(survey):
+        return gaps
+    survey = jax.tree.map(np.asarray, survey)
+    check_data(model, rows, survey)
+    if model.form is not None and fitting:
+        check_columns(rows, survey, need_start=own_start)
+    return bound_on_gaps(rows) if gaps is None and survey.incomplete else 0
 
 
 def with_optimizer(problem: Problem, optimizer: Any, optimizer_steps: int) -> Problem:

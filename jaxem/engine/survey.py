@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxem import trees
 from jaxem.engine.drawing import draw, strata
 from jaxem.parts import gather, stack_parts, sum_parts
 from jaxem.reduction import Block, block_size, map_blocks, sum_blocks, whole
@@ -16,15 +17,45 @@ from jaxem.tracing import full_precision
 from jaxem.trees import PyTree
 
 
-@functools.partial(jax.jit, static_argnums=1)
-@full_precision
-def take_survey(rows: Rows, num_values: int) -> Survey:
-    """Survey the data in one pass. An infinite entry makes its column's mean not finite."""
+def take_survey(rows: Rows, num_values: int, unweighted: int | None = None) -> Survey:
+    """Survey the data in one pass. An infinite entry makes its column's mean not finite.
+
+    `unweighted` is the number of rows before the padding, if all of them have a weight of one.
+    """
+    return _survey(rows, *_sampling(rows, num_values, unweighted))
+
+
+def glance(rows: Rows, num_values: int, unweighted: int | None = None) -> Survey | None:
+    """Return a survey with NaN for moments, at a tenth of the cost, if no entry is missing and nothing is amiss."""
+    survey, fine = _glance(rows, *_sampling(rows, num_values, unweighted))
+    return survey if not trees.is_traced(fine) and fine else None
+
+
+def _sampling(rows: Rows, num_values: int, unweighted: int | None) -> tuple[np.ndarray | None, int]:
+    """Return the places of the sample's rows, unless weights decide them, and their number."""
     size = max(512 if rows.size <= 8192 else 2048, 8 * min(num_values, rows.size))
-    if rows.weights is None:
-        sample = gather(rows, jnp.asarray((strata(size) * rows.size).astype(np.int32))).data
-    else:
-        sample = draw(rows, size, sum_parts(lambda part: part.rows.row_weights.sum(), rows)).data
+    count = rows.size if rows.weights is None else unweighted
+    return None if count is None else (strata(size) * count).astype(np.int32), size
+
+
+def _sample(rows: Rows, places: Array | None, size: int) -> PyTree:
+    if places is not None:
+        return gather(rows, places).data
+    return draw(rows, size, sum_parts(lambda part: part.rows.row_weights.sum(), rows)).data
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _glance(rows: Rows, places: Array | None, size: int) -> tuple[Survey, Array]:
+    total, unknown = rows.row_weights.sum(), _like_observation(jnp.full(rows.num_columns, jnp.nan, rows.dtype), rows)
+    squares = sum(jnp.square(leaf.astype(rows.dtype)).sum() for leaf in jax.tree.leaves(rows.data))
+    fine = jnp.isfinite(4 * total * (1 + squares)) & (total > 0) & (rows.row_weights.min() >= 0)
+    return Survey(total, unknown, unknown, jnp.array(False), _sample(rows, places, size)), fine
+
+
+@functools.partial(jax.jit, static_argnums=2)
+@full_precision
+def _survey(rows: Rows, places: Array | None, size: int) -> Survey:
+    sample = _sample(rows, places, size)
     seen = lax.stop_gradient(as_matrix(sample, rows.dtype))
     # An observed value rather than a mean: a constant column then has a variance of exactly zero.
     pivot = jnp.where(jnp.isnan(seen), -jnp.inf, seen).max(0)

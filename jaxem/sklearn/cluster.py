@@ -13,12 +13,12 @@ from sklearn.metrics.pairwise import euclidean_distances, nan_euclidean_distance
 from sklearn.utils import Tags, check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted
 
-from jaxem.engine.survey import take_survey
+from jaxem.latents.discrete import Posterior
 from jaxem.models import kmeans
 from jaxem.rows import Survey
 from jaxem.sklearn import runs, seeds
 from jaxem.sklearn.runs import Iterate
-from jaxem.sklearn.tables import Table, arithmetic, as_table, checked
+from jaxem.sklearn.tables import Table, arithmetic, as_table, checked, has_gaps
 
 _model = functools.cache(kmeans)
 
@@ -47,8 +47,8 @@ class KMeans(cluster.KMeans):
             raise ValueError(f"n_samples={len(X)} should be >= n_clusters={self.n_clusters}.")
         random_state, num_runs = check_random_state(self.random_state), self._count_runs()
         with arithmetic(X.dtype):
-            table = as_table(X, sample_weight)
-            survey = take_survey(table.rows, self.n_clusters)
+            table = as_table(X, self.n_clusters, sample_weight)
+            survey = table.survey(self.n_clusters)
             best = self._cluster(X, table, survey, random_state)
             # Checking first would be one more wait for the device.
             table.check(_model(self.n_clusters), survey)
@@ -66,20 +66,21 @@ class KMeans(cluster.KMeans):
         """Return the nearest centre of each row."""
         X, centres = self._with_centres(X)
         with arithmetic(X.dtype):
-            return _assign(centres, as_table(X))[0]
+            return runs.answer(runs.labels, _model(len(centres)), {"means": centres}, as_table(X, len(centres)))
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Return minus the inertia of X."""
         X, centres = self._with_centres(X)
         with arithmetic(X.dtype):
-            return -_assign(centres, as_table(X, sample_weight))[1]
+            table = as_table(X, len(centres), sample_weight)
+            return -abs(table.total(runs.answer(runs.evidence, _model(len(centres)), {"means": centres}, table)))
 
     def transform(self, X: Any) -> np.ndarray:
         """Return the distance from each row to each centre, (N, K)."""
         X, centres = self._with_centres(X)
         # The distances come from an expanded square, which cancels far from the origin.
         middle = centres.mean(0, keepdims=True)
-        if not np.isnan(X.min()):
+        if not has_gaps(X):
             return euclidean_distances(X - middle, centres - middle)
         shares = 1 - np.isnan(X).mean(1, keepdims=True, dtype=X.dtype)
         return np.nan_to_num(nan_euclidean_distances(X - middle, centres - middle)) * np.sqrt(shares)
@@ -114,19 +115,20 @@ class KMeans(cluster.KMeans):
             centres = seeds.filled(self._first_centres(X, table, random_state), survey)
         model, start = _model(self.n_clusters), Iterate({"means": centres}, X.dtype.type(-np.inf))
         run = runs.iterate(
-            model, _has_settled, table.rows, survey, start, self.tol, self.max_iter, runs.labels_and_evidence
+            model, _has_settled, table.rows, survey, start, self.tol, self.max_iter, _labels_and_evidence
         )
         if self.verbose:
             print("Initialization complete")
             for step, bound in enumerate(run.bounds):
-                print(f"Iteration {step}, inertia {-bound * table.weights.sum()}.")
+                print(f"Iteration {step}, inertia {-bound * table.total(np.ones(table.size))}.")
             if run.converged:
                 print(f"Converged at iteration {len(run.bounds) - 1}.")
-        return Clustering(run.params["means"], *_totalled(run.answer, table), len(run.bounds))
+        labels, scores = run.answer
+        return Clustering(run.params["means"], labels[: table.size], abs(table.total(scores)), len(run.bounds))
 
     def _first_centres(self, X: np.ndarray, table: Table, random_state: np.random.RandomState) -> np.ndarray:
         if isinstance(self.init, str):
-            return X[random_state.choice(len(X), self.n_clusters, replace=False, p=table.weights / table.weights.sum())]
+            return X[random_state.choice(len(X), self.n_clusters, replace=False, p=table.shares)]
         if callable(self.init):
             # The original calls it with centred data.
             middle = np.nanmean(X, 0, keepdims=True)
@@ -151,15 +153,8 @@ def warn_of_empty_clusters(labels: np.ndarray, count: int) -> None:
         warnings.warn(f"{message} X may have too few distinct rows.", ConvergenceWarning, stacklevel=3)
 
 
-def _assign(centres: np.ndarray, table: Table) -> tuple[np.ndarray, float]:
-    return _totalled(runs.answer(runs.labels_and_evidence, _model(len(centres)), {"means": centres}, table), table)
-
-
-def _totalled(answer: tuple[np.ndarray, np.ndarray], table: Table) -> tuple[np.ndarray, float]:
-    """Return the real rows' labels and their inertia."""
-    labels, scores = answer
-    inertia = np.multiply(scores[: table.size], table.weights, where=table.weights > 0, out=np.zeros(table.size)).sum()
-    return labels[: table.size].astype(np.int32, copy=False), abs(float(inertia))
+def _labels_and_evidence(posterior: Posterior) -> tuple[Array, Array]:
+    return runs.labels(posterior), runs.evidence(posterior)
 
 
 def _has_settled(old: Iterate, new: Iterate, survey: Survey, tol: Array) -> Array:

@@ -14,7 +14,6 @@ from sklearn.utils import Tags, check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 from jaxem import models
-from jaxem.engine.survey import take_survey
 from jaxem.model import Model
 from jaxem.rows import Survey
 from jaxem.sklearn import runs, seeds
@@ -45,8 +44,8 @@ class GaussianMixture(mixture.GaussianMixture):
             given, bound, num_runs = self._resumed(X), self.lower_bound_, 1
         random_state, tried = check_random_state(self.random_state), []
         with arithmetic(X.dtype):
-            table = as_table(X, sample_weight)
-            survey = take_survey(table.rows, self.n_components)
+            table = as_table(X, self.n_components, sample_weight)
+            survey = table.survey(self.n_components)
             table.check(self._model, survey)
             for number in range(num_runs):
                 params = given if len(given) == len(_FITTED) else self._start(X, table, survey, random_state) | given
@@ -73,7 +72,7 @@ class GaussianMixture(mixture.GaussianMixture):
 
     def predict(self, X: Any) -> np.ndarray:
         """Return the most probable component of each row."""
-        return self._ask(runs.labels_and_evidence, X)[0][0].astype(np.intp)
+        return self._ask(runs.labels, X)[0].astype(np.intp)
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Return each row's probability of each component, (N, K)."""
@@ -81,12 +80,12 @@ class GaussianMixture(mixture.GaussianMixture):
 
     def score_samples(self, X: Any) -> np.ndarray:
         """Return the log density of each row's observed entries."""
-        return self._ask(runs.labels_and_evidence, X)[0][1]
+        return self._ask(runs.evidence, X)[0]
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Return the weighted mean of `score_samples`."""
-        (_, evidence), weights = self._ask(runs.labels_and_evidence, X, sample_weight)
-        return float(np.average(np.where(weights > 0, evidence, 0), weights=weights))
+        evidence, table = self._ask(runs.evidence, X, sample_weight)
+        return table.total(evidence) / (table.size if table.weights is None else float(table.weights.sum()))
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -97,15 +96,15 @@ class GaussianMixture(mixture.GaussianMixture):
     def _model(self) -> Model:
         return _regularized_mixture(self.n_components, self.covariance_type)
 
-    def _ask(self, question: runs.Question, X: Any, sample_weight: Any = None) -> tuple[Any, np.ndarray]:
+    def _ask(self, question: runs.Question, X: Any, sample_weight: Any = None) -> tuple[np.ndarray, Table]:
         check_is_fitted(self)
         X = checked(self, X, reset=False)
         dtype = np.result_type(X, self.means_)
         params = {name: np.asarray(getattr(self, f"{name}_"), dtype) for name in _FITTED}
         model = _regularized_mixture(len(self.means_), self.covariance_type)
         with arithmetic(dtype):
-            table = as_table(np.asarray(X, dtype), sample_weight)
-            return runs.answer(question, model, params | {"reg_covar": dtype.type(0)}, table), table.weights
+            table = as_table(np.asarray(X, dtype), len(self.means_), sample_weight)
+            return runs.answer(question, model, params | {"reg_covar": dtype.type(0)}, table), table
 
     def _shaped(self, values: Any, name: str, X: np.ndarray) -> np.ndarray:
         count, size = self.n_components, X.shape[1]
@@ -154,7 +153,7 @@ class GaussianMixture(mixture.GaussianMixture):
         if self.init_params == "k-means++":
             return about(np.asarray(seeds.plus_plus(table, survey, count, random_state)), least)
         if self.init_params == "random_from_data":
-            chances = None if np.ptp(table.weights) == 0 else table.weights / table.weights.sum()
+            chances = None if np.ptp(table.shares) == 0 else table.shares
             return about(seeds.filled(X[random_state.choice(len(X), count, replace=False, p=chances)], survey), least)
         if self.init_params == "kmeans":
             centres, labels, *_ = KMeans(count)._cluster(X, table, survey, random_state)

@@ -81,9 +81,14 @@ def answer(question: Question, model: Model, params: Params, table: Table) -> Py
     return jax.tree.map(lambda leaf: np.asarray(leaf)[: table.size].copy(), values)
 
 
-def labels_and_evidence(posterior: Posterior) -> tuple[Array, Array]:
-    """Ask for each row's most probable component and its log-likelihood, or minus its squared distance."""
-    return first_maximum(posterior.scores) if posterior.choices is None else posterior.choices, posterior.log_evidence
+def labels(posterior: Posterior) -> Array:
+    """Ask for each row's most probable component."""
+    return first_maximum(posterior.scores) if posterior.choices is None else posterior.choices
+
+
+def evidence(posterior: Posterior) -> Array:
+    """Ask for each row's log-likelihood, or minus its squared distance."""
+    return posterior.log_evidence
 
 
 def probabilities(posterior: Posterior) -> Array:

@@ -11,9 +11,10 @@ from jax import Array, lax
 from jaxem.engine.compiling import compiled
 from jaxem.models.points import Points
 from jaxem.rows import Rows, Survey
-from jaxem.sklearn.tables import PAGE, Table
+from jaxem.sklearn.tables import Table
 
 _FEW_ENTRIES = 1 << 12
+_PAGE = 256
 
 
 def filled(rows: np.ndarray, survey: Survey) -> np.ndarray:
@@ -74,7 +75,7 @@ def _at_shares(masses: Array, shares: Array) -> Array:
         place = jnp.where((masses > 0) & (totals > target), jnp.arange(len(masses)), last).min()
         return place, target - (totals[place] - masses[place])
 
-    pages = masses.reshape(-1, PAGE)
+    pages = jnp.pad(masses, (0, -len(masses) % _PAGE)).reshape(-1, _PAGE)
     sums = pages.sum(1)
     page, rest = jax.vmap(locate, (None, 0))(sums, shares * sums.sum())
-    return page * PAGE + jax.vmap(locate)(pages[page], rest)[0]
+    return page * _PAGE + jax.vmap(locate)(pages[page], rest)[0]
