@@ -13,22 +13,35 @@ from jaxem import trees
 from jaxem.rows import Layout, Part, Rows
 from jaxem.trees import PyTree
 
+S = TypeVar("S")
 T = TypeVar("T")
+
+# How many numbers may be kept for the rows from one pass to the next: 64 MB in float32.
+MOST_KEPT = 1 << 24
+
+
+def fold_parts(
+    function: Callable[[Part], tuple[S, T]], rows: Rows, size: int = 1, increment: Callable[[S, S], S] | None = None
+) -> tuple[S, T]:
+    """Sum the first result of `function` over the shards or the pieces of a stream, and stack the second on axis 0.
+
+    Rows on one device are one part. The same `size`, that of a block, gives the same parts. For results that do not
+    simply add up, `increment(total, result)` is what one adds to the total so far, which begins as zeros.
+    """
+    if rows.layout is not None:
+        return rows.layout.fold(function, rows, size, increment)
+    total, own = function(Part(rows, 0))
+    return total, jax.tree.map(lambda leaf: leaf[None], own)
 
 
 def sum_parts(function: Callable[[Part], T], rows: Rows, size: int = 1) -> T:
-    """Return the sum of `function` over the shards or the pieces of a stream. Rows on one device are one part.
-
-    The same `size`, that of a block, gives the same parts.
-    """
-    return function(Part(rows, 0)) if rows.layout is None else rows.layout.sum(function, rows, size)
+    """Return the sum of `function` over the parts."""
+    return fold_parts(lambda part: (function(part), None), rows, size)[0]
 
 
 def stack_parts(function: Callable[[Part], T], rows: Rows, size: int = 1) -> T:
     """Return `function` of each part, on a new axis 0."""
-    if rows.layout is None:
-        return jax.tree.map(lambda leaf: leaf[None], function(Part(rows, 0)))
-    return rows.layout.stack(function, rows, size)
+    return fold_parts(lambda part: (None, function(part)), rows, size)[1]
 
 
 def map_parts(function: Callable[[Part], T], rows: Rows, size: int = 1) -> T:
@@ -41,18 +54,27 @@ def map_parts(function: Callable[[Part], T], rows: Rows, size: int = 1) -> T:
         sizes.append(part.rows.size)
         return function(part)
 
-    stacked = rows.layout.stack(noted, rows, size)
+    stacked = stack_parts(noted, rows, size)
     return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2)[: rows.size * leaf.shape[1] // sizes[0]], stacked)
 
 
 def sum_over(function: Callable[[PyTree], T], pieces: PyTree) -> T:
     """Return the compensated sum of `function` over axis 0 of `pieces`."""
+    return fold_over(lambda piece: (function(piece), None), pieces)[0]
 
-    def add(carry: tuple[T, T], piece: PyTree) -> tuple[tuple[T, T], None]:
-        return compensated(carry, function(piece)), None
 
-    zeros = trees.zeros_like(jax.eval_shape(function, jax.tree.map(lambda leaf: leaf[0], pieces)))
-    return lax.scan(add, (zeros, zeros), pieces)[0][0]
+def fold_over(
+    function: Callable[[PyTree], tuple[S, T]], pieces: PyTree, increment: Callable[[S, S], S] | None = None
+) -> tuple[S, T]:
+    """Like `fold_parts`, over axis 0 of `pieces`."""
+
+    def add(carry: tuple[S, S], piece: PyTree) -> tuple[tuple[S, S], T]:
+        addend, own = function(piece)
+        return compensated(carry, addend if increment is None else increment(carry[0], addend)), own
+
+    zeros = trees.zeros_like(jax.eval_shape(function, jax.tree.map(lambda leaf: leaf[0], pieces))[0])
+    (total, _), stacked = lax.scan(add, (zeros, zeros), pieces)
+    return total, stacked
 
 
 def compensated(running: tuple[T, T], addend: T) -> tuple[T, T]:
@@ -84,13 +106,13 @@ def gather(rows: Rows, positions: Any) -> Rows:
 
 def rows_of(part: Part, indices: Array) -> PyTree:
     """Return the data, weights and labels at `indices`, with zeros for those outside the part."""
-    inside = (indices >= 0) & (indices < part.rows.size)
+    picked = jax.tree.map(lambda leaf: jnp.take(leaf, indices, axis=0, mode="clip"), part.rows.columns[:3])
+    return zero_unless((indices >= 0) & (indices < part.rows.size), picked)
 
-    def pick(leaf: Array) -> Array:
-        picked = jnp.take(leaf, indices, axis=0, mode="clip")
-        return jnp.where(trees.along_rows(inside, picked), picked, jnp.zeros_like(picked))
 
-    return jax.tree.map(pick, part.rows.columns[:3])
+def zero_unless(keep: Array, values: T) -> T:
+    """Blank the rows that another part will supply to a sum."""
+    return jax.tree.map(lambda leaf: jnp.where(trees.along_rows(keep, leaf), leaf, jnp.zeros_like(leaf)), values)
 
 
 def transformed(rows: Rows, function: Callable[[PyTree], PyTree]) -> Rows:

@@ -15,7 +15,7 @@ from jaxem.rows import Part, Rows, as_matrix
 from jaxem.tracing import differentiated_as, written_out
 from jaxem.trees import PyTree
 
-__all__ = ["Block", "block_size", "compensated", "map_blocks", "sum_blocks", "take", "weighted", "whole"]
+__all__ = ["Block", "block_size", "compensated", "map_blocks", "sum_blocks", "take", "taming", "weighted", "whole"]
 
 T = TypeVar("T")
 
@@ -90,6 +90,12 @@ def whole(rows: Rows) -> Block:
     return _as_block(rows, _stand_in(rows), jnp.arange(rows.size), 0)
 
 
+def taming(rows: Rows) -> Callable[[Rows], Rows]:
+    """Return what makes a part safe to treat as all the data, even if none of its own rows has weight."""
+    stand_in = _stand_in(rows)
+    return lambda part: dataclasses.replace(part, data=_tamed(part, stand_in))
+
+
 def weighted(values: Array, weights: Array) -> Array:
     """Multiply one value a row by its weight. A row of no weight gives zero whatever it holds."""
     return weights * jnp.where((weights != 0) | jnp.isfinite(values), values, 0)
@@ -148,13 +154,17 @@ def _stand_in(rows: Rows) -> PyTree:
     return jax.tree.map(lambda leaf: leaf[0], gather(rows, jnp.argmax(rows.weights)[None]).data)
 
 
+def _tamed(rows: Rows, stand_in: PyTree) -> PyTree:
+    """A weight of zero would not cancel an infinity. Other such rows stay, for derivatives in the weights."""
+    if stand_in is None:
+        return rows.data
+    assert rows.weights is not None
+    keep = (rows.weights != 0) | (jnp.abs(as_matrix(rows.data, rows.dtype)) < _LARGEST_TAME_ENTRY).all(1)
+    return jax.tree.map(lambda x, other: jnp.where(trees.along_rows(keep, x), x, other[None]), rows.data, stand_in)
+
+
 def _as_block(rows: Rows, stand_in: PyTree, positions: Array, first_new: Array | int) -> Block:
-    data = rows.data
-    if stand_in is not None:
-        assert rows.weights is not None
-        # A weight of zero would not cancel an infinity. Other such rows stay, for derivatives in the weights.
-        keep = (rows.weights != 0) | (jnp.abs(as_matrix(data, rows.dtype)) < _LARGEST_TAME_ENTRY).all(1)
-        data = jax.tree.map(lambda x, other: jnp.where(trees.along_rows(keep, x), x, other[None]), data, stand_in)
+    data = _tamed(rows, stand_in)
     if rows.origin is not None:
         data = jax.tree.map(lambda x, origin: x - origin[None], data, rows.origin)
     weights = jnp.where(positions >= first_new, rows.row_weights, 0)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,11 @@ from jax import Array
 from jaxem.trees import PyTree
 from jaxem.units import Units
 
+S = TypeVar("S")
 T = TypeVar("T")
+
+# A start takes so many rows whole, and draws a sample of more.
+FEW_ROWS = 4096
 
 
 @jax.tree_util.register_dataclass
@@ -41,8 +45,22 @@ class Part(NamedTuple):
 
     @property
     def positions(self) -> Array:
-        """The place of each row in the data."""
+        """The place of each row among those of all parts."""
         return self.number * self.rows.size + jnp.arange(self.rows.size)
+
+    @property
+    def first(self) -> Array | int:
+        """How many rows come before it, without the padding between parts."""
+        home = self.rows.units and self.rows.units.home
+        return home.first[0] if home else self.number * self.rows.size
+
+
+class Tally(NamedTuple):
+    """How many rows and groups the user gave, and whether with weights."""
+
+    rows: int
+    groups: int
+    weighted: bool
 
 
 class Layout:
@@ -51,19 +69,19 @@ class Layout:
     The arrays of such `Rows` may be longer or shorter than the data, so only the reduction can read them all.
 
     Attributes:
-        size: the number of rows.
+        size: the number of rows, with the padding between parts.
         resident: whether all rows are in the devices' memory.
+        intact: whether each part holds whole sequences or groups, with `lanes` and `units` of its own.
+        tally: set if those are groups.
     """
 
     size: int
     resident: bool
+    intact: bool
+    tally: Tally | None
 
-    def sum(self, function: Callable[[Part], T], rows: "Rows", block: int) -> T:
-        """Return the sum of `function` over the parts, which are best made of whole blocks of so many rows."""
-        raise NotImplementedError
-
-    def stack(self, function: Callable[[Part], T], rows: "Rows", block: int) -> T:
-        """Return `function` of each part, on a new axis 0."""
+    def fold(self, function: Callable[[Part], tuple[S, T]], rows: "Rows", block: int, increment: Any) -> tuple[S, T]:
+        """Sum the first result of `function` over the parts, and stack the second. See `parts.fold_parts`."""
         raise NotImplementedError
 
     def collect(self, rows: "Rows") -> "Rows":
@@ -142,6 +160,16 @@ class Rows:
         if self.weights is None:
             return jnp.ones(self.size, self.dtype)
         return self.weights if self.layout is None else self.layout.collect(self).row_weights
+
+    @property
+    def is_tied(self) -> bool:
+        """Whether the rows are in sequences or groups."""
+        return self.lanes is not None or self.units is not None
+
+    @property
+    def order(self) -> Array | None:
+        """The `Units.order` of groups that are interleaved."""
+        return None if self.units is None else self.units.order
 
     @property
     def is_streamed(self) -> bool:

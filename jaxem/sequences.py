@@ -4,7 +4,6 @@ Row `t * C + c` is step t of lane c. Sequences follow one another within a lane.
 reaches the end of a lane goes on in the next, and a long one is thereby parallel in time.
 """
 
-import bisect
 import itertools
 import math
 from typing import Any, NamedTuple
@@ -48,7 +47,7 @@ class Extent(NamedTuple):
     def windows(self, values: PyTree, lags: int) -> PyTree:
         """Give each row the `lags` before it on a new axis 1, newest first, with NaN before its sequence."""
         rows, back = np.arange(self.size), np.arange(lags + 1)[None]
-        inside = _locate(self.starts, rows)[1][:, None] >= back
+        inside = locate(self.starts, rows)[1][:, None] >= back
         return jax.tree.map(
             lambda leaf: _namespace(leaf, inside).where(trees.along_rows(inside, leaf), leaf, np.nan),
             pick(values, rows[:, None] - back),
@@ -69,7 +68,7 @@ class Extent(NamedTuple):
         arrays = jax.tree.map(lambda leaf: _on_host(leaf).reshape(-1, *leaf.shape[2:]), arrays)
         if not trees.is_traced(self.lengths) and self.size == math.prod(batch):
             return arrays
-        owners, steps = _locate(self.starts, np.arange(self.size))
+        owners, steps = locate(self.starts, np.arange(self.size))
         real = steps < self.lengths[owners]
         rows = owners * self.width + steps
         return pick(arrays, _namespace(rows).where(real, rows, rows[0]))
@@ -86,8 +85,7 @@ class Extent(NamedTuple):
             return values
         steps = np.arange(self.width)[None]
         real = steps < self.lengths[:, None]
-        padded = pick(values, real * (self.starts[:, None] + steps))
-        return only_where(real, padded)
+        return only_where(real, pick(values, real * (self.starts[:, None] + steps)))
 
 
 class Packing(NamedTuple):
@@ -103,23 +101,26 @@ class Packing(NamedTuple):
         return self._replace(begins=lax.optimization_barrier(jnp.asarray(self.begins)))
 
     def arrange(self, weights: Any) -> tuple[Any, Any, Lanes, Units]:
-        """Return the user's row and the weight of each place in the lanes, and how they hang together."""
+        """Return the user's row and the weight of each place in the lanes, and how they hang together.
+
+        `weights` has one entry for each sequence, and may go on with those of spare units.
+        """
         (length, count), lengths = self.shape, self.extent.lengths
         xp = _namespace(self.begins)
         places = (xp.arange(length, dtype=np.int32)[:, None] + length * xp.arange(count, dtype=np.int32)[None]).ravel()
-        owners, steps = _locate(self.begins, places)
+        owners, steps = locate(self.begins, places)
         real = steps < pick(lengths, owners)
         steps *= real
         sources = pick(self.extent.starts.astype(np.int32), owners) * real + steps
         # Spare units, of no weight, keep the number of sequences out of the compiled shapes.
-        units = _namespace(weights).pad(weights, (0, _bucket(len(lengths) + 1, 1) - len(lengths)))
+        units = padded(weights, max(bucket(len(lengths) + 1, 1), len(weights)))
         owners = _namespace(real).where(real, owners, len(units) - 1)
         ranks = _namespace(real).where(real, sources, len(places))
         lanes = Lanes(steps.reshape(self.shape), self.cut)
         return sources, pick(units, owners), lanes, Units(owners, ranks, units, depth_for(len(places)))
 
     def places(self, owners: Any, steps: Any) -> Any:
-        """Return the row in the lanes of each step of each sequence. A stream has several sets of lanes."""
+        """Return the row in the lanes of each step of each sequence. Each part has a set of lanes."""
         lane, step = divmod(pick(self.begins, owners) + steps, self.shape[0])
         piece, lane = divmod(lane, self.shape[1])
         return (piece * self.shape[0] + step) * self.shape[1] + lane
@@ -129,7 +130,7 @@ class Packing(NamedTuple):
 
         def end_to_end(leaf: Any) -> Any:
             if not self.cut or len(leaf) > math.prod(self.shape):
-                return pick(leaf, self.places(*_locate(self.extent.starts, np.arange(self.extent.size))))
+                return pick(leaf, self.places(*locate(self.extent.starts, np.arange(self.extent.size))))
             # One set of cut lanes has no gaps, and a transposition is several times faster than a gather.
             lanes = _on_host(leaf).reshape(*self.shape, *leaf.shape[1:])
             return lanes.swapaxes(0, 1).reshape(leaf.shape)[: self.extent.size]
@@ -137,9 +138,9 @@ class Packing(NamedTuple):
         return jax.device_put(self.extent.split(jax.tree.map(end_to_end, values)))
 
     def totals(self, values: Any) -> Any:
-        """Return each sequence's sum of values for each place in the lanes, where its rows have no `Units`."""
+        """Return each sequence's sum of values for each place in the lanes of several parts."""
         lengths, rows = self.extent.lengths, np.arange(self.extent.size, dtype=np.int32)
-        owners, steps = _locate(self.extent.starts, rows)
+        owners, steps = locate(self.extent.starts, rows)
         units = Units(owners, rows, np.ones(len(lengths)), depth_for(int(lengths.max())))  # type: ignore[arg-type]
         return jax.jit(Units.total)(units, pick(values, self.places(owners, steps)))
 
@@ -182,7 +183,7 @@ def pack(extent: Extent, state_size: int, cutting_flops: float) -> Packing:
     most_lanes = max(_STATE_SIZE[platform] // state_size, 1)
     # Padding is cheap while the work is small beside a compilation.
     fineness = 1 if extent.size * state_size < 1 << 14 else 4 if extent.size * state_size < 1 << 18 else 16
-    size = _bucket(max(extent.size, 16), fineness)
+    size = bucket(max(extent.size, 16), fineness)
     # Joining lanes takes more work for each the more there are, so cut only until a step outweighs its overhead.
     overhead = _STEP_FLOPS[platform] / max(cutting_flops, 1)
     length = 1 << max(int(size / min(4 * overhead, most_lanes)), state_size, 32).bit_length() - 1
@@ -194,11 +195,28 @@ def pack(extent: Extent, state_size: int, cutting_flops: float) -> Packing:
             return Packing(
                 extent, longest * np.arange(count) if extent.width else extent.starts, (longest, count), False
             )
-    elif (longest := _bucket(max(int(extent.lengths.max()), 16), fineness)) <= worth_cutting:
+    elif (longest := bucket(max(int(extent.lengths.max()), 16), fineness)) <= worth_cutting:
         length = longest * max(size // (most_lanes * longest), 1)
-        begins = next_fit(extent.lengths, length)
-        return Packing(extent, begins, (length, _bucket(int(begins[-1]) // length + 1, max(fineness, 2))), False)
+        begins = _begins(extent.lengths, length)
+        return Packing(extent, begins, (length, bucket(int(begins[-1]) // length + 1, max(fineness, 2))), False)
     return Packing(extent, extent.starts, (length, -(-size // length)), True)
+
+
+def pack_parts(extent: Extent, firsts: np.ndarray, state_size: int, cutting_flops: float) -> Packing:
+    """Give lanes of one shape to each run of sequences that begins at one of `firsts`, which ends with their number."""
+    parts = [extent.lengths[first:last] for first, last in itertools.pairwise(firsts)]
+    largest, longest = max(parts, key=np.sum), extent.lengths.max()
+    typical = largest if largest.max() == longest else np.append(largest, longest)
+    _, _, (length, count), cut = pack(Extent(typical, int(largest.sum()), "joined"), state_size, cutting_flops)
+    begins = [own.cumsum() - own if cut else _begins(own, length) for own in parts]
+    count = max(count, -(-int((np.concatenate(begins) + extent.lengths).max()) // length))
+    begins = [own + index * length * count for index, own in enumerate(begins)]
+    return Packing(extent, np.concatenate(begins), (length, count), cut)
+
+
+def padded(values: Any, size: int, filler: int = 0) -> Any:
+    """Lengthen a vector, on the host if it can be."""
+    return _namespace(values).pad(_on_host(values), (0, size - len(values)), constant_values=filler)
 
 
 def pick(values: PyTree, rows: Any) -> PyTree:
@@ -216,24 +234,32 @@ def only_where(defined: Any, values: PyTree) -> PyTree:
     return jax.tree.map(mask, values)
 
 
-def next_fit(lengths: np.ndarray, room: int) -> np.ndarray:
-    """Return where each sequence begins if it goes to a new lane when it does not fit."""
-    starts = [0, *lengths.cumsum().tolist()]
+def next_fit(starts: np.ndarray, room: int) -> np.ndarray:
+    """Return the first unit in each bin, if a unit goes to a new bin when it does not fit; and last, their number.
+
+    `starts` has the first row of each unit, and ends with the number of rows.
+    """
     firsts = [0]
-    while firsts[-1] < len(lengths):
-        firsts.append(bisect.bisect_right(starts, starts[firsts[-1]] + room) - 1)
-    shifts = room * np.arange(len(firsts) - 1) - np.take(starts, firsts[:-1])
-    return np.array(starts[:-1]) + np.repeat(shifts, np.diff(firsts))
+    while firsts[-1] < len(starts) - 1:
+        firsts.append(int(starts.searchsorted(starts[firsts[-1]] + room, side="right")) - 1)
+    return np.array(firsts)
 
 
-def _locate(begins: Any, places: np.ndarray) -> tuple[Any, Any]:
+def _begins(lengths: np.ndarray, room: int) -> np.ndarray:
+    """Return where each sequence begins in lanes that are not cut."""
+    starts = np.append(0, lengths.cumsum())
+    firsts = next_fit(starts, room)
+    return starts[:-1] + np.repeat(room * np.arange(len(firsts) - 1) - starts[firsts[:-1]], np.diff(firsts))
+
+
+def locate(begins: Any, places: np.ndarray) -> tuple[Any, Any]:
     """Return the last sequence that begins at or before each place, and the distance from there."""
     begins = begins.astype(np.int32)
     owners = (_namespace(begins).searchsorted(begins, places, side="right") - 1).astype(np.int32)
     return owners, places - pick(begins, owners)
 
 
-def _bucket(count: int, fineness: int) -> int:
+def bucket(count: int, fineness: int) -> int:
     """Round up to one of `fineness` sizes in each octave."""
     unit = max((1 << (count - 1).bit_length()) // (2 * fineness), 1)
     return -(-count // unit) * unit

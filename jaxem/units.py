@@ -1,7 +1,7 @@
 """Rows that are tied together by their latent: groups, or sequences."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,20 @@ from jax import Array
 from jaxem import trees
 
 _FAN_IN_BITS = 7
+
+
+class Home(NamedTuple):
+    """Where a shard or a piece of a stream belongs in the data. What is only padding lies past the end.
+
+    Attributes:
+        first: (1,) how many rows the parts before it have.
+        units: (U,) the user's number for each unit.
+        rows: (N,) that of each row, if they are in groups.
+    """
+
+    first: Any
+    units: Any
+    rows: Any
 
 
 @jax.tree_util.register_dataclass
@@ -23,12 +37,16 @@ class Units:
         ranks: (N,) each row's place if the units were laid end to end.
         weights: (U,) how many times each unit counts. A row's weight includes its unit's.
         depth: the levels of partial sums that the largest unit needs.
+        order: (N,) the rows group by group, in the order of the groups' first rows; None if they lie so.
+        home: where these units belong, if they are a part of the data.
     """
 
     owners: Array
     ranks: Array
     weights: Array
     depth: int = field(metadata={"static": True})
+    order: Array | None = None
+    home: Home | None = None
 
     def total(self, values: Array, positions: Array | None = None) -> Array:
         """Return the sums, (U, ...), of the values of all rows, or of those at `positions`.
@@ -59,19 +77,47 @@ def depth_for(largest: int) -> int:
 
 def number_groups(groups: Any, size: int, dtype: np.dtype) -> Units:
     """Number the groups in the sorted order of their names. If those are traced, there is room for one a row."""
-    xp: Any = jnp if trees.is_traced(groups) else np
-    names = xp.asarray(groups)
-    if names.shape != (size,):
-        raise ValueError(f"groups must have shape {(size,)}, to match the rows of data, but has {names.shape}.")
+    owners, order = name_groups(groups, size)[1], None
+    xp: Any = jnp if trees.is_traced(owners) else np
     if xp is jnp:
-        owners, count, largest = jnp.unique(names, return_inverse=True, size=size)[1], size, size
+        count = largest = size
     else:
-        missing = np.asarray(groups.isna()) if hasattr(groups, "isna") else (names != names) | (names == None)  # noqa: E711
-        if missing.any():
-            raise ValueError(f"groups must name a group for every row, but row {missing.argmax()} has none.")
-        _, owners, sizes = np.unique(names, return_inverse=True, return_counts=True)
+        sizes, order = np.bincount(owners), gathering(owners)
         count, largest = len(sizes), int(sizes.max())
     ranks = xp.argsort(xp.argsort(owners, stable=True), stable=True)
     occupied = xp.arange(count) <= owners.max()
-    arrays: tuple[Any, Any, Any] = owners.astype(np.int32), ranks.astype(np.int32), occupied.astype(dtype)
-    return jax.device_put(Units(*arrays, depth_for(largest)))
+    return Units(owners, ranks.astype(np.int32), occupied.astype(dtype), depth_for(largest), order)
+
+
+def name_groups(groups: Any, size: int) -> tuple[Any, Any]:
+    """Return the sorted names of the groups, and which of them each row has."""
+    names = jnp.asarray(groups) if trees.is_traced(groups) else np.asarray(groups)
+    if names.shape != (size,):
+        raise ValueError(f"groups must have shape {(size,)}, to match the rows of data, but has {names.shape}.")
+    if trees.is_traced(groups):
+        names, owners = jnp.unique(names, return_inverse=True, size=size)
+        return names, owners.astype(np.int32)
+    missing = np.asarray(groups.isna()) if hasattr(groups, "isna") else (names != names) | (names == None)  # noqa: E711
+    if missing.any():
+        raise ValueError(f"groups must name a group for every row, but row {missing.argmax()} has none.")
+    runs = _runs(names)
+    distinct, numbers = np.unique(names[runs], return_inverse=True)
+    return distinct, np.repeat(numbers.astype(np.int32), np.diff(runs, append=size))
+
+
+def end_to_end(owners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the groups in the order of their first rows, and their sizes."""
+    members = np.argsort(np.unique(owners[_runs(owners)], return_index=True)[1])
+    return members, np.bincount(owners)[members]
+
+
+def gathering(owners: np.ndarray) -> Any:
+    """Return `Units.order`."""
+    if len(_runs(owners)) == owners.max() + 1:
+        return None
+    return np.argsort(np.argsort(end_to_end(owners)[0])[owners], stable=True).astype(np.int32)
+
+
+def _runs(values: Any) -> np.ndarray:
+    """Return where each run of equal values starts."""
+    return np.flatnonzero(np.append(True, values[1:] != values[:-1]))

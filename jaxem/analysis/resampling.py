@@ -42,7 +42,7 @@ def bootstrap(
     if trees.is_traced((taken.problem, seed)):
         raise ValueError("bootstrap draws its resamples on the host, so data and key cannot be traced.")
     own = _unit_weights(taken, weights, groups)
-    if groups is not None and len(own) == rows.size:
+    if groups is not None and len(own) == len(groups):
         # With one row in each, `fit` would take weights for groups as those of rows within them.
         annotations["groups"] = None
     generator = np.random.default_rng(np.asarray(jax.random.key_data(seed)))
@@ -72,8 +72,9 @@ def _unit_weights(taken: Intake, weights: Any, groups: Any) -> np.ndarray:
     if taken.packing is not None:
         count, kind = len(taken.packing.extent.lengths), "sequence"
     elif groups is not None and rows.units is not None:
-        count, kind = len(rows.units.weights), "group"
-        if weights is not None and np.shape(weights) == (rows.size,):
+        tally = rows.layout and rows.layout.tally
+        count, kind = tally.groups if tally else len(rows.units.weights), "group"
+        if weights is not None and np.shape(weights) == np.shape(groups):
             raise ValueError(f"weights must have one entry for each of the {count} groups, which are resampled whole.")
     else:
         count = rows.size

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxem import trees
+from jaxem.engine import piecewise
 from jaxem.engine.paths import fast, on_best_path
-from jaxem.engine.piecewise import infer_by_piece, is_piecewise
 from jaxem.engine.problem import Problem
 from jaxem.engine.scoring import (
     Builder,
@@ -21,7 +21,6 @@ from jaxem.engine.scoring import (
     remainder_scores,
     run_kernel,
     with_best_kernel,
-    with_subject,
 )
 from jaxem.form import Kernel, Params, Setting, Statistics
 from jaxem.latents.discrete import Posterior
@@ -43,7 +42,7 @@ class Expectation(NamedTuple):
         objective: the weighted log-likelihood with the penalty and the log prior.
         log_likelihood: the same without them; NaN where that would take another pass.
         noise: how much of the objective may be rounding.
-        belief, marginals: the latent's, unless the problem is local.
+        belief, marginals, beliefs: the latent's, unless the problem is local.
         natural, sums: on the fast path, W and the expected sums of the features, (K, F). NaN after a fallback.
         baseline: what an M-step on the general path keeps of each row, with its posterior in `marginals`.
     """
@@ -54,6 +53,7 @@ class Expectation(NamedTuple):
     stats: Statistics
     belief: PyTree = None
     marginals: Array | None = None
+    beliefs: PyTree = None
     natural: Any = None
     sums: Any = None
     baseline: PyTree = None
@@ -118,9 +118,8 @@ def _expect(problem: Problem, params: Params, settled: bool, previous: PyTree) -
         noise, probed = lax.optimization_barrier(lax.stop_gradient((noise, params)))
         noise += counts @ _remainder_noise(problem, probed)
     noise = lax.stop_gradient(noise)
-    return Expectation(
-        objective, log_likelihood, noise, totals.stats, inferred.belief, inferred.marginals, natural, sums
-    )
+    found = inferred.belief, inferred.marginals, inferred.beliefs
+    return Expectation(objective, log_likelihood, noise, totals.stats, *found, natural, sums)
 
 
 def ends_on_fast_path(problem: Problem, params: Params) -> Array:
@@ -136,10 +135,7 @@ def infer_all(problem: Problem, params: Params, previous: PyTree = None, *, fitt
     """Run the latent's own E-step. A local problem has none: its rows are inferred as they are read."""
     if problem.is_local:
         return Inferred(jnp.zeros((), problem.rows.dtype))
-    if is_piecewise(problem):
-        return infer_by_piece(problem, params, fitting=fitting)
-    latent = problem.model.latent
-    return with_subject(problem, params, lambda subject: latent.expect(subject, params, previous), fitting=fitting)
+    return piecewise.infer(problem, params, previous, fitting=fitting)
 
 
 def map_posterior(problem: Problem, params: Params, function: Callable[[Block, Posterior], T]) -> T:

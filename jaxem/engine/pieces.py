@@ -15,6 +15,7 @@ from jaxem.engine.compiling import compiled
 from jaxem.engine.expectation import expect, infer_all
 from jaxem.engine.intake import Intake
 from jaxem.engine.maximization import adapted, maximize
+from jaxem.engine.piecewise import over_terms
 from jaxem.engine.problem import Problem, summarized
 from jaxem.form import Params
 from jaxem.latents.discrete import IMPOSSIBLE, Discrete, Posterior
@@ -190,8 +191,7 @@ def _latent_part(problem: Problem, anchor: Params, params: Params) -> tuple[Arra
         addends = term.read(block)
         return (addends.weights * addends.scores(params)).sum()
 
-    terms = problem.model.latent.terms(problem.subject, inferred.belief)
-    return sum(term.total(visit) for term in terms), inferred.marginals
+    return sum(over_terms(lambda term: term.total(visit), problem, inferred)), inferred.marginals
 
 
 def _expected_score(problem: Problem, params: Params, block: Block, posterior: Posterior) -> Array:

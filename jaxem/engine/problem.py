@@ -81,7 +81,13 @@ class Problem:
     @property
     def is_local(self) -> bool:
         """Whether a block's scores alone give its posterior, so that the E-step is a single pass."""
-        return self.is_enumerated and self.rows.units is None and self.rows.lanes is None
+        return self.is_enumerated and not self.rows.is_tied
+
+    @property
+    def is_piecewise(self) -> bool:
+        """Whether the latent sees one part at a time, since it would hold something for each row of all it sees."""
+        layout = self.rows.layout
+        return layout is not None and layout.intact and self.rows.is_tied
 
     @property
     def enumerated(self) -> Enumerated:

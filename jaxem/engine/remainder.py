@@ -12,13 +12,11 @@ from jaxem.engine.expectation import Expectation
 from jaxem.engine.problem import Problem
 from jaxem.engine.scoring import Builder, block_size_for, infer, offsets_of, remainder_scores, with_best_kernel
 from jaxem.form import Kernel, Params
+from jaxem.parts import MOST_KEPT
 from jaxem.reduction import Block, map_blocks
 from jaxem.rows import tiled, untiled
 from jaxem.tracing import shortcut, value_and_grad, written_out
 from jaxem.trees import PyTree
-
-# 64 MB in float32.
-_MOST_KEPT = 1 << 24
 
 
 def recall(problem: Problem, anchor: Params, kernel: Kernel, block: Block) -> tuple[Array, Array, Array]:
@@ -39,7 +37,7 @@ def with_baseline(problem: Problem, anchor: Params, expectation: Expectation) ->
     """Keep what `recall` computes, if it fits, so that no pass of an M-step scores the old parameters again."""
     rows = problem.with_posterior(expectation.marginals).rows
     held = rows.posterior is not None and not rows.is_streamed
-    fits = held or rows.size * problem.model.latent.num_values <= _MOST_KEPT
+    fits = held or rows.size * problem.model.latent.num_values <= MOST_KEPT
     if problem.scorer.remainder is None or not problem.is_large or not fits:
         return expectation
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxem.engine.survey import coreset
-from jaxem.parts import collected
-from jaxem.rows import Rows, Survey
+from jaxem.parts import collected, sum_parts, take, zero_unless
+from jaxem.rows import Part, Rows, Survey
 from jaxem.trees import PyTree
 
 _REACH = 4
@@ -31,21 +31,32 @@ class Stretches(NamedTuple):
 
 
 def sample_with_stretches(rows: Rows, survey: Survey, size: int) -> tuple[Rows, Stretches | None]:
-    """Return the `coreset`, and its stretches if the rows are sequences in memory."""
-    if rows.lanes is None or rows.is_streamed:
-        return coreset(rows, survey, size), None
-    drawn, stretches = stretches_of(rows, survey, size, jnp.arange(-_REACH, _REACH + 1))
-    return drawn, jax.lax.stop_gradient(stretches)
+    """Return the `coreset`, and its stretches if the rows are sequences."""
+    if rows.lanes is not None:
+        drawn, stretches = stretches_of(rows, survey, size, jnp.arange(-_REACH, _REACH + 1))
+        return drawn, jax.lax.stop_gradient(stretches)
+    drawn, order = coreset(rows, survey, size), rows.order
+    # A stream gives few rows group by group, too.
+    return drawn if order is None or rows.size > size else take(drawn, lambda leaf: leaf[order]), None
 
 
 def stretches_of(rows: Rows, survey: Survey, size: int, distances: Array) -> tuple[Rows, Stretches]:
     """Return the `coreset` of sequences, and the steps at some distances in time from each of its rows."""
-    rows = collected(rows)
-    drawn, middles = located_coreset(rows, survey, size)
-    assert rows.lanes is not None
-    places, inside = steps_from(rows, middles, distances)
-    data, labels = jax.tree.map(lambda leaf: leaf[places], (rows.data, rows.labels))
-    return drawn, Stretches(data, labels, inside, rows.lanes.steps.ravel()[middles])
+    rows = rows if rows.layout is not None and rows.layout.intact else collected(rows)
+    drawn = coreset(rows, survey, size)
+    middles = jnp.arange(drawn.size) if drawn.extras is None else drawn.extras
+    middles = jnp.where(drawn.row_weights > 0, middles, middles[drawn.row_weights.argmax()])
+
+    def own_stretches(part: Part) -> PyTree:
+        assert part.rows.lanes is not None
+        own = middles - part.number * part.rows.size
+        places, inside = steps_from(part.rows, own, distances)
+        steps = jax.tree.map(lambda leaf: leaf[places.T], (part.rows.data, part.rows.labels))
+        return zero_unless((own >= 0) & (own < part.rows.size), (*steps, inside.T, part.rows.lanes.steps.ravel()[own]))
+
+    *steps, times = sum_parts(own_stretches, rows)
+    data, labels, inside = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), steps)
+    return dataclasses.replace(drawn, extras=None), Stretches(data, labels, inside, times)
 
 
 def located_coreset(rows: Rows, survey: Survey, size: int) -> tuple[Rows, Array]:

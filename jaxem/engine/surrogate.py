@@ -12,6 +12,7 @@ from jax import Array, lax
 from jaxem import trees
 from jaxem.engine.expectation import Expectation, infer_all
 from jaxem.engine.paths import on_best_path
+from jaxem.engine.piecewise import over_terms
 from jaxem.engine.problem import Problem
 from jaxem.engine.remainder import expected_scores, informed, recall, remainder_gradient
 from jaxem.engine.scoring import (
@@ -91,8 +92,8 @@ def q_gain_and_gradient(
         total = jax.tree.map(jnp.add, total, wanted(*value_and_grad(own, params)))
     if problem.scorer.remainder is not None:
         total = jax.tree.map(jnp.add, total, _sum_with_kernel(problem, anchor, block_part))
-    for term in _terms(problem, expectation):
-        total = jax.tree.map(jnp.add, total, (term.summary or term).total(term_part))
+    for own in over_terms(lambda term: (term.summary or term).total(term_part), problem, expectation):
+        total = jax.tree.map(jnp.add, total, own)
     return jax.tree.map(lambda leaf: leaf / problem.survey.total, total)
 
 
@@ -144,11 +145,7 @@ def squared_terms(
         roots = signed_roots(weights, block)
         return pull_back(value_and_grad(lambda params: (roots * scores(params)).sum(), params)[1]) ** 2
 
-    return sum(term.total(term_squares, MIN_BLOCKS) for term in _terms(problem, inferred))
-
-
-def _terms(problem: Problem, inferred: Expectation | Inferred) -> list[Term]:
-    return [] if problem.is_local else problem.model.latent.terms(problem.subject, inferred.belief)
+    return sum(over_terms(lambda term: term.total(term_squares, MIN_BLOCKS), problem, inferred))
 
 
 def _sum_with_kernel(

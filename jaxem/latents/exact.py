@@ -62,6 +62,9 @@ class Exact(Latent):
         evidence, cancelled, stats = sum_blocks(visit, rows, self._size(rows, params))
         return Inferred(evidence, params, stats, cancelled=cancelled)
 
+    def pooled(self, belief: PyTree) -> None:
+        return None
+
     def terms(self, subject: Subject, belief: PyTree) -> list[Term]:
         rows = self._units(subject.rows)
 

@@ -46,6 +46,8 @@ class Inferred(NamedTuple):
         stats: for a real z, the expected sums that the model's closed form gets.
         marginals: for an enumerated z, each row's posterior, as tiles. The engine makes the sums from them.
         cancelled: the total size of the terms that cancel in the evidence, which errs by epsilon times it.
+        beliefs: where the latent saw the data in parts, and its `terms` need each part's own belief: those, stacked,
+            or a function that finds one again.
     """
 
     evidence: Array
@@ -53,6 +55,7 @@ class Inferred(NamedTuple):
     stats: PyTree = None
     marginals: Array | None = None
     cancelled: Array | float = 0.0
+    beliefs: PyTree = None
 
 
 class Addends(NamedTuple):
@@ -164,6 +167,18 @@ class Latent:
     def expect(self, subject: Subject, params: PyTree, previous: PyTree) -> Inferred:
         """Run the E-step. A stochastic latent gets its `previous` belief, or None at the start."""
         raise NotImplementedError
+
+    def footprint(self, rows: Rows) -> int:
+        """Return about how many numbers the E-step holds for each of these rows."""
+        return self.num_values
+
+    def pooled(self, belief: PyTree) -> PyTree:
+        """Return what of a belief adds up over parts of the data, with None in place of the rest."""
+        return belief
+
+    def increment(self, total: Inferred, more: Inferred) -> Inferred:
+        """Return what one more part's pooled E-step adds to the total so far, which begins as zeros."""
+        return more
 
     def terms(self, subject: Subject, belief: PyTree) -> list[Term]:
         """Return the parts of Q that the model's form does not have: for a real z, all of it."""

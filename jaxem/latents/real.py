@@ -119,9 +119,15 @@ class Real(Latent):
         """Return how many nodes a unit has."""
         raise NotImplementedError
 
+    def footprint(self, rows: Rows) -> int:
+        return self.num_nodes(rows) * (self.size + 1) + self.size**2
+
+    def pooled(self, belief: Belief) -> Any:
+        return Belief(*[None] * len(belief))  # type: ignore[arg-type]
+
     def probe(self, subject: Subject, params: PyTree, row: PyTree) -> Array | float:
         rows, z = subject.rows, jnp.zeros(self.shape, subject.rows.dtype)
-        stored = len(unit_weights(rows)) * (self.num_nodes(rows) * (self.size + 1) + self.size**2)
+        stored = self.footprint(rows) * (1 if rows.is_streamed and not self.remembers else len(unit_weights(rows)))
         if stored > _MOST_STORED:
             raise ValueError(
                 f"The posteriors would take {stored * rows.dtype.itemsize / 1e9:,.0f} GB, with "

@@ -52,6 +52,8 @@ class Pilot:
 
     def observe(self, table: Table) -> None:
         """Take a chunk into account."""
+        if table.groups is not None:
+            raise ValueError("The stream has groups, but online_em needs independent rows. Use fit.")
         weights = np.ones(table.size) if table.weights is None else table.weights
         labels = np.full(table.size, -1, np.int32) if table.labels is None else table.labels
         self.total += weights.sum(dtype=np.float64)

@@ -8,22 +8,41 @@ import numpy as np
 
 from jaxem import sequences, trees
 from jaxem.annotations import refuse_meaningless
-from jaxem.arrays import as_arrays, as_labels, count_rows, shaped
+from jaxem.arrays import as_array, as_arrays, as_labels, count_rows, shaped
 from jaxem.latents.latent import Sequential
 from jaxem.model import Model
 from jaxem.parts import leading
 from jaxem.scale.ahead import Ahead
 from jaxem.scale.stream import Chunk, Stream, unmapped
 from jaxem.trees import PyTree
+from jaxem.units import end_to_end, gathering, name_groups
+
+
+class Groups(NamedTuple):
+    """A chunk's groups, in the order of their first rows.
+
+    Attributes:
+        order: as in `Units`.
+        weights: those of the chunk, if it has one for each group.
+    """
+
+    names: np.ndarray
+    order: np.ndarray | None
+    weights: np.ndarray | None
 
 
 class Table(NamedTuple):
-    """Rows in NumPy arrays, with a weight and a label for each row if there are any. Sequences lie end to end."""
+    """Rows in NumPy arrays, with a weight and a label for each row if there are any. Sequences lie end to end.
+
+    Attributes:
+        lengths: those of the sequences or the groups.
+    """
 
     data: PyTree
     weights: np.ndarray | None
     labels: np.ndarray | None
     lengths: np.ndarray | None
+    groups: Groups | None
 
     @property
     def size(self) -> int:
@@ -57,7 +76,8 @@ def read_chunk(stream: Stream, index: int) -> Chunk | None:
 def as_table(model: Model, chunk: Chunk) -> Table:
     """Check a chunk, and give it the shape that the model takes."""
     data, weights, labels, lengths = chunk.data, chunk.weights, chunk.labels, None
-    refuse_meaningless(model, labels=labels, lengths=chunk.lengths)
+    refuse_meaningless(model, labels=labels, lengths=chunk.lengths, groups=chunk.groups)
+    model = model if chunk.groups is None else model.by_group or model
     if isinstance(model.latent, Sequential):
         data, extent = sequences.measure(data, chunk.lengths, any_tree=model.form is None)
         lengths = extent.lengths
@@ -66,10 +86,16 @@ def as_table(model: Model, chunk: Chunk) -> Table:
         labels = None if labels is None else extent.join(labels, "labels")
     data = jax.tree.map(np.asarray, as_arrays(data))
     data = data if model.prepare is None else jax.tree.map(np.asarray, model.prepare(data))
-    size = count_rows(data)
+    size, groups = count_rows(data), None
+    if chunk.groups is not None:
+        names, owners = name_groups(chunk.groups, size)
+        members, lengths = end_to_end(owners)
+        own = np.asarray(as_array(weights, "weights")) if np.shape(weights) == names.shape else None
+        groups = Groups(names[members], gathering(owners), None if own is None else own[members])
+        weights = weights if own is None or len(own) == size else own[owners]
     weights = None if weights is None else np.asarray(shaped(weights, "weights", (size,)))
     labels = None if labels is None else np.asarray(as_labels(labels, size, model.latent.num_values))
-    return Table(data, weights, labels, lengths)
+    return Table(data, weights, labels, lengths, groups)
 
 
 class Chunks:

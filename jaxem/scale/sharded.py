@@ -15,20 +15,28 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 
 from jaxem import trees
 from jaxem.arrays import HostOrDevice
-from jaxem.rows import Layout, Part, Rows
+from jaxem.parts import fold_over, take
+from jaxem.rows import Layout, Part, Rows, Tally
 from jaxem.trees import PyTree
+from jaxem.units import Units
 
+S = TypeVar("S")
 T = TypeVar("T")
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Sharded(Layout):
-    """`size` rows, cut along some `axes` of a mesh. Data may go on past them, with copies that fill the last shards."""
+    """`size` rows, cut along some `axes` of a mesh. Data may go on past them, with copies that fill the last shards.
+
+    If they are `intact`, the arrays of the rows' lanes and units are those of the shards, one after another.
+    """
 
     mesh: Mesh | AbstractMesh = field(metadata={"static": True})
     axes: tuple[str, ...] = field(metadata={"static": True})
     size: int = field(default=0, metadata={"static": True})
+    intact: bool = field(default=False, metadata={"static": True})
+    tally: Tally | None = field(default=None, metadata={"static": True})
     resident = True
 
     @property
@@ -36,38 +44,55 @@ class Sharded(Layout):
         """The number of shards."""
         return math.prod(self.mesh.shape[axis] for axis in self.axes)
 
-    def sum(self, function: Callable[[Part], T], rows: Rows, block: int) -> T:
-        totals = jax.tree.map(lambda leaf: leaf.sum(0, dtype=leaf.dtype), self.stack(function, rows, block))
-        return self.constrained(totals, PartitionSpec())
-
-    def stack(self, function: Callable[[Part], T], rows: Rows, block: int) -> T:
-        size = -(-self.size // (self.count * rows.num_lanes)) * rows.num_lanes
-        room = size * self.count
-
-        spec = PartitionSpec(self.axes)
+    def fold(self, function: Callable[[Part], tuple[S, T]], rows: Rows, block: int, increment: Any) -> tuple[S, T]:
+        room = -(-self.size // (self.count * rows.num_lanes)) * rows.num_lanes * self.count
 
         def in_shards(leaf: Array) -> Array:
-            length = room if len(leaf) >= self.size else room * len(leaf) // self.size
+            length = len(leaf) if self.intact else room if len(leaf) >= self.size else room * len(leaf) // self.size
             leaf = leaf if len(leaf) == length else _lengthened(leaf, length)
-            return self.constrained(leaf.reshape(self.count, -1, *leaf.shape[1:]), spec)
+            return leaf.reshape(self.count, -1, *leaf.shape[1:])
 
-        def visit(number: Array, columns: PyTree) -> T:
-            part = Part(rows.with_columns(columns), number)
+        def visit(shard: PyTree) -> tuple[S, T]:
+            number, columns, ties = shard
+            part = Part(dataclasses.replace(rows.with_columns(columns), **ties), number)
             if room > self.size:
                 weights = jnp.where(part.positions < self.size, part.rows.row_weights, 0)
                 tame = rows.tame or rows.weights is None
                 part = part._replace(rows=dataclasses.replace(part.rows, weights=weights, tame=tame))
             return function(part)
 
+        ties = {"lanes": rows.lanes, "units": rows.units} if self.intact else {}
+        numbers = jnp.arange(self.count, dtype=jnp.int32)
+        return self.across(visit, (numbers, *jax.tree.map(in_shards, (rows.columns, ties))), increment)
+
+    def across(self, function: Callable[[PyTree], tuple[S, T]], shards: PyTree, increment: Any) -> tuple[S, T]:
+        """Like `fold_over`, with each entry of axis 0 on its own device."""
+        spec = PartitionSpec(self.axes)
         # Under shard_map, a function could not index an array that it closes over, such as a parameter.
-        numbers = self.constrained(jnp.arange(self.count, dtype=jnp.int32), spec)
-        return self.constrained(jax.vmap(visit)(numbers, jax.tree.map(in_shards, rows.columns)), spec)
+        addends, stacked = self.constrained(jax.vmap(function)(self.constrained(shards, spec)), spec)
+        if increment is None:
+            total = jax.tree.map(lambda leaf: leaf.sum(0, dtype=leaf.dtype), addends)
+        else:
+            total = fold_over(lambda each: (each, None), self.constrained(addends, PartitionSpec()), increment)[0]
+        return self.constrained(total, PartitionSpec()), stacked
 
     def collect(self, rows: Rows) -> Rows:
         return rows.with_columns(jax.tree.map(lambda leaf: leaf[: self.size], rows.columns))
 
     def on_host(self, rows: Rows) -> Iterator[tuple[str, Rows]]:
-        yield "", self.collect(jax.tree.map(np.asarray, everywhere(rows)))
+        rows = self.collect(jax.tree.map(np.asarray, everywhere(rows)))
+        yield "", self._reunited(rows) if self.intact else rows
+
+    def _reunited(self, rows: Rows) -> Rows:
+        """Put rows in groups back in the user's order, and give sequences the user's numbers."""
+        assert rows.units is not None
+        assert rows.units.home is not None
+        units, (firsts, members, sources) = rows.units, rows.units.home
+        if self.tally is not None:
+            return take(rows, lambda leaf: leaf[np.argsort(sources)[: self.tally.rows]])  # type: ignore[union-attr]
+        shards = np.arange(self.size) // (self.size // self.count)
+        owners, ranks = members.reshape(self.count, -1)[shards, units.owners], firsts[shards] + units.ranks
+        return dataclasses.replace(rows, units=Units(owners, ranks, jnp.zeros(members.max() + 1), units.depth))
 
     def beside(self, params: PyTree) -> PyTree:
         if trees.is_traced(params) or not isinstance(self.mesh, Mesh):
@@ -79,7 +104,7 @@ class Sharded(Layout):
         """Tell the compiler where some arrays are to lie."""
         return lax.with_sharding_constraint(tree, NamedSharding(self.mesh, spec))
 
-    def put(self, array: HostOrDevice, *, pad: bool, blank: bool = False) -> Array:
+    def put(self, array: HostOrDevice, *, pad: bool = False, blank: bool = False) -> Array:
         """Spread an array. One that does not divide gets copies of its last row, or else lies whole on every device.
 
         `blank` pads with zeros.

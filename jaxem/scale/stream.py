@@ -19,13 +19,14 @@ _LEAST_MAPPED_BYTES = 1 << 26
 
 @dataclass(frozen=True, eq=False)
 class Chunk:
-    """Some rows, or some whole sequences, with what `fit` would take beside them."""
+    """Some rows, or some whole sequences or groups, with what `fit` would take beside them."""
 
     data: Any
     _: KW_ONLY
     weights: Any = None
     labels: Any = None
     lengths: Any = None
+    groups: Any = None
 
 
 @dataclass(frozen=True, eq=False)

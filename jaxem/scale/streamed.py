@@ -18,21 +18,22 @@ import numpy as np
 from jax import Array, lax
 
 from jaxem import trees
-from jaxem.latents.latent import Sequential
 from jaxem.model import Model
-from jaxem.parts import map_parts, sum_over
-from jaxem.rows import Lanes, Layout, Part, Rows
+from jaxem.parts import fold_over, map_parts
+from jaxem.rows import Lanes, Layout, Part, Rows, Tally
 from jaxem.scale import reader as reading
-from jaxem.scale.reader import LaneReader, Reader
+from jaxem.scale.pieces import Pieces
+from jaxem.scale.sharded import Sharded
 from jaxem.scale.stream import Stream
 from jaxem.sequences import Extent, Packing
 from jaxem.trees import PyTree
-from jaxem.units import Units, depth_for
+from jaxem.units import Units
 
+S = TypeVar("S")
 T = TypeVar("T")
 
-_readers: dict[int, Reader] = {}
-_lingering: list[Reader] = []
+_readers: dict[int, Pieces] = {}
+_lingering: list[Pieces] = []
 _numbers = itertools.count()
 _opened: ContextVar[list[int] | None] = ContextVar("opened", default=None)
 
@@ -73,7 +74,7 @@ def can_open() -> bool:
     return _opened.get() is not None
 
 
-def open_stream(model: Model, stream: Stream) -> tuple[Rows, Packing | None]:
+def open_stream(model: Model, stream: Stream, shards: Sharded | None = None) -> tuple[Rows, Packing | None]:
     """Return rows that hold one example, and read the rest in every pass."""
     numbers = _opened.get()
     if numbers is None:
@@ -81,15 +82,22 @@ def open_stream(model: Model, stream: Stream) -> tuple[Rows, Packing | None]:
     for earlier in _lingering:
         earlier.rest()
     numbers.append(number := next(_numbers))
-    reader = _readers[number] = (LaneReader if isinstance(model.latent, Sequential) else Reader)(model, stream)
-    reader.measure()
-    (data, weights, labels), lanes = reader.example, None
-    if isinstance(reader, LaneReader):
-        data, weights = reader.with_lags(data, Extent(np.ones(1, int), 1, "single")), np.ones(1, reader.dtype)
-        lanes = Lanes(jnp.zeros(reader.shape, jnp.int32), reader.cut)
-    layout = Streamed(np.int32(number), reader.size)
-    data, weights, labels = jax.device_put((data, weights, labels))
-    return Rows(data, weights, labels, lanes=lanes, layout=layout, tame=True, dtype=reader.dtype), reader.packing
+    pieces = _readers[number] = Pieces(model, stream)
+    pieces.measure(1 if shards is None else shards.count)
+    columns: Any = pieces.reader.example
+    (data, weights, labels), dtype, division = columns, pieces.reader.dtype, pieces.division
+    lanes = units = ties = packing = None
+    if division is not None:
+        data, weights = pieces.with_lags(data, Extent(np.ones(1, int), 1, "single")), np.ones(1, dtype)
+        lanes, own = ties = division.arrange(0, np.zeros(0, dtype), np.zeros(division.room, int))[2:]
+        # Of all the groups, only their number is of use.
+        units = (
+            None if lanes else dataclasses.replace(own, weights=jnp.zeros(division.count * division.capacity, dtype))
+        )
+        packing = division.packing
+    layout = Streamed(np.int32(number), pieces.size, pieces.width, shards, pieces.tally, ties)
+    rows = Rows(data, weights, labels, lanes=lanes, units=units, layout=layout, tame=True, dtype=dtype)
+    return jax.device_put(rows), packing
 
 
 @jax.tree_util.register_dataclass
@@ -100,20 +108,54 @@ class Streamed(Layout):
     In place of a posterior there may be a function, which gets each piece and returns its own.
 
     Attributes:
+        width: the bytes that a row takes up in a piece.
+        shards: the devices, if each is to take a piece at once.
+        ties: lanes and units with the shapes of a piece's, unless the rows are independent.
         source, view: the example as it is read, and what makes the rows' data of it, if those differ.
     """
 
     number: Any
     size: int = field(metadata={"static": True})
+    width: int = field(metadata={"static": True})
+    shards: Sharded | None
+    tally: Tally | None = field(metadata={"static": True})
+    ties: tuple[Lanes | None, Units] | None
     source: PyTree = None
     view: Callable[[PyTree], PyTree] | None = field(default=None, metadata={"static": True})
-    resident = False
+    resident, intact = False, True
 
-    def sum(self, function: Callable[[Part], T], rows: Rows, block: int) -> T:
-        return sum_over(*self._visitor(function, rows, block))
+    def fold(self, function: Callable[[Part], tuple[S, T]], rows: Rows, block: int, increment: Any) -> tuple[S, T]:
+        together = 1 if self.shards is None else self.shards.count
+        size = self._piece_size(block, together) if self.ties is None else len(self.ties[1].owners)
+        count = -(-self.size // (size * together)) * together
+        example = rows.data if self.view is None else self.source, rows.weights, rows.labels
+        shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((size, *leaf.shape[1:]), leaf.dtype), example)
 
-    def stack(self, function: Callable[[Part], T], rows: Rows, block: int) -> T:
-        return lax.map(*self._visitor(function, rows, block))
+        def cut(index: Array, leaf: Array) -> Array:
+            length = 1 if len(leaf) == count else size * len(leaf) // self.size
+            return jnp.take(leaf, index * length + jnp.arange(length), axis=0, mode="clip")
+
+        def visit(piece: PyTree) -> tuple[S, T]:
+            index, (data, weights, labels, lanes, units) = piece
+            if count * size > self.size:
+                weights = jnp.where(index * size + jnp.arange(size) < self.size, 1 if weights is None else weights, 0)
+                weights = weights.astype(rows.dtype)
+            deferred = rows.posterior if callable(rows.posterior) else None
+            kept = jax.tree.map(functools.partial(cut, index), (None if deferred else rows.posterior, rows.extras))
+            own = rows.with_columns((data if self.view is None else self.view(data), weights, labels, *kept))
+            own = dataclasses.replace(own, lanes=lanes, units=units)
+            return function(Part(dataclasses.replace(own, posterior=deferred(own)) if deferred else own, index))
+
+        def advance(index: Array) -> tuple[S, T]:
+            fetched = _fetch(self.number, index, size, together, (*shapes, *(self.ties or (None, None))))
+            pieces = index * together + jnp.arange(together, dtype=jnp.int32), fetched
+            if self.shards is None:
+                return visit(jax.tree.map(lambda leaf: leaf[0], pieces))
+            return self.shards.across(visit, pieces, increment)
+
+        steps = jnp.arange(count // together, dtype=jnp.int32)
+        total, stacked = fold_over(jax.checkpoint(advance, prevent_cse=False), steps, increment)
+        return total, stacked if self.shards is None else jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2), stacked)
 
     def collect(self, rows: Rows) -> Rows:
         data, weights, *others = map_parts(lambda part: part.rows.columns, rows)
@@ -125,80 +167,41 @@ class Streamed(Layout):
         return dataclasses.replace(rows, data=function(rows.data), layout=layout)
 
     def on_host(self, rows: Rows) -> Iterator[tuple[str, Rows]]:
-        return _readers[int(self.number)].on_host()
+        return _readers[int(self.number)].reader.on_host()
 
     def place(self, row: int) -> str:
         return _readers[int(self.number)].place(row)
 
-    def _visitor(self, function: Callable[[Part], T], rows: Rows, block: int) -> tuple[Callable[[Array], T], Array]:
-        example: PyTree = rows.data if self.view is None else self.source, rows.weights, rows.labels
-        if rows.lanes is None:
-            size = self._piece_size(example, block)
-        else:
-            size, example = rows.lanes.steps.size, (*example, rows.lanes.steps[0, :1])
-        count = -(-self.size // size)
-
-        def cut(index: Array, leaf: Array) -> Array:
-            length = size * len(leaf) // self.size
-            return jnp.take(leaf, index * length + jnp.arange(length), axis=0, mode="clip")
-
-        def visit(index: Array) -> T:
-            data, weights, labels, *steps = _fetch(self.number, index, size, example)
-            if count * size > self.size:
-                weights = jnp.where(index * size + jnp.arange(size) < self.size, 1 if weights is None else weights, 0)
-                weights = weights.astype(rows.dtype)
-            deferred = rows.posterior if callable(rows.posterior) else None
-            kept = jax.tree.map(functools.partial(cut, index), (None if deferred else rows.posterior, rows.extras))
-            own = rows.with_columns((data if self.view is None else self.view(data), weights, labels, *kept))
-            if rows.lanes is not None:
-                lanes = Lanes(steps[0].reshape(rows.lanes.steps.shape), rows.lanes.cut)
-                own = dataclasses.replace(own, lanes=lanes, units=_units_of(lanes, own.row_weights))
-            return function(Part(dataclasses.replace(own, posterior=deferred(own)) if deferred else own, index))
-
-        return jax.checkpoint(visit, prevent_cse=False), jnp.arange(count, dtype=jnp.int32)
-
-    def _piece_size(self, example: PyTree, block: int) -> int:
+    def _piece_size(self, block: int, together: int) -> int:
         """Return a number of rows that makes whole blocks, and leaves little padding."""
-        width = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(example))
-        block = min(block, self.size)
+        block = min(block, -(-self.size // together))
         num_blocks = -(-self.size // block)
-        count = -(-num_blocks // max(reading.PIECE_BYTES // (width * block), 1))
+        count = -(-num_blocks // (together * max(reading.PIECE_BYTES // (self.width * block), 1))) * together
         return block * -(-num_blocks // count)
 
 
-def _units_of(lanes: Lanes, weights: Array) -> Units:
-    """Number a piece's sequences. There is room for one a row."""
-
-    def by_row(by_lane: Array) -> Array:
-        return by_lane.reshape(lanes.steps.shape[::-1]).T.ravel()
-
-    size = lanes.steps.size
-    owners, ranks = by_row(jnp.cumsum(lanes.steps.T == 0, dtype=jnp.int32) - 1), by_row(jnp.arange(size))
-    return Units(owners, ranks, jnp.zeros(size + 1, weights.dtype).at[owners].max(weights), depth_for(size))
-
-
-def _fetch(number: Array, index: Array, size: int, example: PyTree) -> PyTree:
-    """Return a piece. It travels in words of 32 bits: the thread that XLA calls on may not be in 64-bit mode."""
+def _fetch(number: Array, index: Array, size: int, together: int, shapes: PyTree) -> PyTree:
+    """Return some pieces. They travel in words of 32 bits: the thread that XLA calls on may not be in 64-bit mode."""
 
     def in_words(leaf: Array) -> jax.ShapeDtypeStruct:
         if leaf.dtype.itemsize == 8:
-            return jax.ShapeDtypeStruct((size, *leaf.shape[1:], 2), jnp.uint32)
-        return jax.ShapeDtypeStruct((size, *leaf.shape[1:]), leaf.dtype)
+            return jax.ShapeDtypeStruct((together, *leaf.shape, 2), jnp.uint32)
+        return jax.ShapeDtypeStruct((together, *leaf.shape), leaf.dtype)
 
-    read = functools.partial(_read_piece, size)
-    words = jax.pure_callback(read, jax.tree.map(in_words, example), number, index, vmap_method="sequential")
+    read = functools.partial(_read_pieces, size, together)
+    words = jax.pure_callback(read, jax.tree.map(in_words, shapes), number, index, vmap_method="sequential")
     return jax.tree.map(
         lambda part, leaf: part if part.dtype == leaf.dtype else lax.bitcast_convert_type(part, leaf.dtype),
         words,
-        example,
+        shapes,
     )
 
 
-def _read_piece(size: int, number: Array, index: Array) -> PyTree:
-    reader = _readers[int(number)]
+def _read_pieces(size: int, together: int, number: Array, index: Array) -> PyTree:
+    pieces = _readers[int(number)]
     try:
-        piece = reader.piece(int(index), size)
+        found = pieces.get(int(index), size, together)
     except BaseException as error:
-        reader.failure = error
+        pieces.failure = error
         raise
-    return jax.tree.map(lambda leaf: leaf[..., None].view(np.uint32) if leaf.itemsize == 8 else leaf, piece)
+    return jax.tree.map(lambda leaf: leaf[..., None].view(np.uint32) if leaf.itemsize == 8 else leaf, found)

@@ -17,7 +17,7 @@ from jaxem.latents.kalman.moments import Moments, design
 from jaxem.latents.kalman.observations import Series
 from jaxem.latents.kalman.system import Regression, System, as_system, emission_density, split_rows
 from jaxem.latents.latent import Answer, Forecast, Inferred, Normal, Sequential, Subject, Term, scalar_from
-from jaxem.rows import outcomes, with_outcomes
+from jaxem.rows import Rows, outcomes, with_outcomes
 from jaxem.trees import PyTree
 
 T = TypeVar("T")
@@ -62,6 +62,18 @@ class LinearGaussian(Sequential):
 
     def expect(self, subject: Subject, params: PyTree, previous: PyTree) -> Inferred:
         return self._ask(smoother.expected, subject, params)
+
+    def footprint(self, rows: Rows) -> int:
+        return self.lane_costs(rows.data)[0]
+
+    def increment(self, total: Inferred, more: Inferred) -> Inferred:
+        # The update of Chan, Golub and LeVeque. Raw second moments would cancel if the states lie far from zero.
+        old, new = total.belief, more.belief
+        weight, change = old.weight + new.weight, jax.tree.map(jnp.subtract, new, old)
+        share = (new.weight / jnp.where(weight > 0, weight, 1))[:, None]
+        spread = change.covariance + linalg.outer((1 - share) * change.mean, change.mean)
+        moments = change._replace(weight=new.weight, mean=share * change.mean, covariance=share[..., None] * spread)
+        return more._replace(belief=moments, stats=moments)
 
     def terms(self, subject: Subject, belief: PyTree) -> list[Term]:
         def scores(params: PyTree) -> Array:

@@ -123,6 +123,13 @@ class MarkovChain(Enumerated, Sequential):
         evidence = weighted(smoothed.log_evidence, subject.rows.row_weights).sum()
         return Inferred(evidence, smoothed.belief, marginals=smoothed.marginals)
 
+    def pooled(self, belief: Any) -> Any:
+        # A subclass may have wrapped the chain's belief in its own.
+        def is_own(node: Any) -> bool:
+            return isinstance(node, Belief)
+
+        return jax.tree.map(lambda node: Belief(node.counts, None) if is_own(node) else node, belief, is_leaf=is_own)
+
     def terms(self, subject: Subject, belief: Belief) -> list[Term]:
         rows = subject.rows
         if belief.varying is None:

@@ -1,0 +1,152 @@
+"""A stream cut again, on the host, into pieces of one shape: of independent rows, or of whole sequences or groups."""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxem import sequences
+from jaxem.arrays import converted
+from jaxem.latents.discrete import Discrete
+from jaxem.latents.latent import Sequential
+from jaxem.model import Model
+from jaxem.rows import Rows, Tally, outcomes, with_outcomes
+from jaxem.scale import reader as reading
+from jaxem.scale.ahead import Ahead
+from jaxem.scale.chunks import Table
+from jaxem.scale.division import Division, count_parts
+from jaxem.scale.reader import Reader
+from jaxem.scale.stream import Stream
+from jaxem.sequences import Extent
+from jaxem.trees import PyTree
+
+
+class Pieces:
+    """The pieces of a stream, each cut while the one before is worked on.
+
+    Attributes:
+        size: the number of rows, with the padding between pieces.
+        width: the bytes that a row takes up in a piece, with what its E-step holds.
+        division, tally: where sequences or groups go, and how many groups there are.
+        failure: what last went wrong inside a compiled program, which only reports that something did.
+    """
+
+    def __init__(self, model: Model, stream: Stream) -> None:
+        self.reader, self._latent, self._ahead = Reader(model, stream), model.latent, Ahead(lambda key: self._cut(*key))
+        self.division: Division | None = None
+        self.tally: Tally | None = None
+        self.failure: BaseException | None = None
+
+    def measure(self, together: int) -> None:
+        """Read every chunk once. The device is to take so many pieces `together`."""
+        reader, latent, outlines = self.reader, self._latent, []
+        reader.measure(lambda table: outlines.append(_Outline.of(table)))
+        self.size, (data, weights, _) = reader.size, reader.example
+        named = any(each.names is not None for each in outlines)
+        tied = named or isinstance(latent, Sequential) or (isinstance(latent, Discrete) and latent.log_latent)
+        held = latent.footprint(Rows(np.broadcast_to(0, self.size))) if tied or latent.approximate else 0
+        self.width = sum(leaf.nbytes for leaf in jax.tree.leaves(reader.example)) + reader.dtype.itemsize * held
+        if not tied:
+            return
+        lengths = np.concatenate(
+            [np.ones(each.size, int) if each.lengths is None else each.lengths for each in outlines]
+        )
+        count = -(-count_parts(lengths, reading.PIECE_BYTES // self.width) // together) * together
+        if isinstance(latent, Sequential):
+            self.division = Division.of_sequences(Extent(lengths, self.size, "joined"), latent.lane_costs(data), count)
+        else:
+            members = _numbered(outlines) if named else np.arange(self.size)
+            reader.weighs_groups = not named or _weighs_groups(outlines)
+            self.division = Division.of_groups(lengths, members, count)
+            self.tally = Tally(self.size, len(members), weights is not None)
+        self.size = count * self.division.room
+
+    def get(self, index: int, size: int, together: int) -> PyTree:
+        """Return the next pieces of `size` rows, stacked: their data, weights, labels, lanes and units."""
+        count = -(-self.size // (size * together))
+        return self._ahead.get((index, size, together), ((index + 1) % count, size, together))
+
+    def rest(self) -> None:
+        """Let go of the chunks and of the threads, until the next piece is wanted."""
+        self._ahead.rest()
+        self.reader.rest()
+
+    def place(self, row: int) -> str:
+        """Name an independent row, or a step in the lanes, by its chunk."""
+        if self.division is not None:
+            index, row = divmod(row, self.division.room)
+            row = self.division.span(index)[0] + self.division.arrange(index, np.zeros(0)).picks[row]
+        return self.reader.place(row)
+
+    def with_lags(self, data: PyTree, extent: Extent) -> PyTree:
+        """Give each row the outcomes before it, if the model reads them."""
+        lags = getattr(self._latent, "lags", 0)
+        if not lags:
+            return data
+        windows = extent.windows(outcomes(data), lags)
+        return with_outcomes(data, jax.tree.map(lambda leaf: converted(leaf, self.reader.dtype), windows))
+
+    def _cut(self, index: int, size: int, together: int) -> PyTree:
+        pieces = [self._piece(number, size) for number in range(index * together, (index + 1) * together)]
+        return jax.tree.map(lambda *leaves: np.stack(leaves) if together > 1 else leaves[0][None], *pieces)
+
+    def _piece(self, index: int, size: int) -> PyTree:
+        reader, division = self.reader, self.division
+        if division is None:
+            return *reader.rows(index * size, min((index + 1) * size, reader.size), size), None, None
+        start, stop = division.span(index)
+        sources, extent = np.empty(stop - start, np.int32), division.extent(index)
+        data, weights, labels = reader.rows(start, stop, stop - start, sources)
+        weights = np.ones(stop - start, reader.dtype) if weights is None else weights
+        of_rows = self.tally is not None and not reader.weighs_groups
+        firsts = np.minimum(extent.starts, len(weights) - 1)
+        own = np.add.reduceat(weights, firsts) > 0 if of_rows else weights[firsts]
+        picks, shares, lanes, units = division.arrange(
+            index, (own * (extent.lengths > 0)).astype(reader.dtype), sources
+        )
+        data, labels = sequences.pick((self.with_lags(data, extent._replace(size=stop - start)), labels), picks)
+        return (
+            data,
+            np.where(np.arange(size) < extent.size, weights[picks], 0) if of_rows else shares,
+            labels,
+            lanes,
+            units,
+        )
+
+
+class _Outline(NamedTuple):
+    """What is kept of a chunk. It says whether its weights are `of_groups`, if their number shows that."""
+
+    size: int
+    lengths: np.ndarray | None
+    names: np.ndarray | None
+    of_groups: bool | None
+
+    @classmethod
+    def of(cls, table: Table) -> "_Outline":
+        groups = table.groups
+        if groups is None:
+            return cls(table.size, table.lengths, None, None)
+        shows = table.weights is not None and len(groups.names) < table.size
+        return cls(table.size, table.lengths, groups.names, groups.weights is not None if shows else None)
+
+
+def _numbered(outlines: list[_Outline]) -> np.ndarray:
+    """Return each group's place in the sorted order of all names."""
+    names = [each.names for each in outlines if each.names is not None]
+    if len(names) < len(outlines):
+        raise ValueError("Some chunks of the stream have groups and some have none. Give groups in all of them.")
+    distinct, members, counts = np.unique(np.concatenate(names), return_inverse=True, return_counts=True)
+    if counts.max() > 1:
+        raise ValueError(
+            f"Group {distinct[counts.argmax()]} has rows in {counts.max()} chunks of the stream, but each chunk must "
+            "hold whole groups. If those are different groups, give them different names."
+        )
+    return members
+
+
+def _weighs_groups(outlines: list[_Outline]) -> bool:
+    kinds = {each.of_groups for each in outlines}
+    if {True, False} <= kinds:
+        raise ValueError("Some chunks of the stream have weights for each group and some for each row. Choose one.")
+    return True in kinds

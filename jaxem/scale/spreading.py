@@ -1,0 +1,89 @@
+"""Putting whole sequences or groups on each device."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import PartitionSpec
+
+from jaxem import trees
+from jaxem.rows import FEW_ROWS, Rows, Tally
+from jaxem.scale.division import Division
+from jaxem.scale.sharded import Sharded
+from jaxem.sequences import Extent, Packing, pick
+from jaxem.units import end_to_end
+
+# If one unit has more of the rows than this, it is faster to share out its scoring.
+_LARGEST_SHARE = 0.75
+
+
+def can_deal(lengths: Any, shards: Sharded | None) -> bool:
+    """Tell whether each device is to get whole units. Few rows stay together, since a start takes them as they lie."""
+    if shards is None or shards.count == 1 or trees.is_traced(lengths):
+        return False
+    return lengths.sum() > FEW_ROWS and lengths.max() <= _LARGEST_SHARE * lengths.sum()
+
+
+def deal_sequences(
+    rows: Rows, weights: Any, extent: Extent, costs: tuple[int, float], shards: Sharded
+) -> tuple[Rows, Packing]:
+    """Spread sequences that lie end to end, with one weight for each."""
+    division = Division.of_sequences(extent, costs, shards.count)
+    assert division.packing is not None
+    return _dealt(rows, weights, division, None, shards), division.packing
+
+
+def deal_groups(rows: Rows, shards: Sharded | None) -> Rows | None:
+    """Spread rows that are in groups, if each device is to get whole ones."""
+    if shards is None or rows.units is None or trees.is_traced(rows.units.owners):
+        return None
+    members, lengths = end_to_end(np.asarray(rows.units.owners))
+    if not can_deal(lengths, shards):
+        return None
+    division, weighted = Division.of_groups(lengths, members, shards.count), rows.weights is not None
+    order = np.arange(rows.size) if rows.units.order is None else np.asarray(rows.units.order)
+    shards = dataclasses.replace(shards, tally=Tally(rows.size, len(members), weighted))
+    return _dealt(dataclasses.replace(rows, tame=not weighted), rows.units.weights, division, order, shards)
+
+
+def _dealt(rows: Rows, weights: Any, division: Division, order: np.ndarray | None, shards: Sharded) -> Rows:
+    def arrange(index: int) -> tuple[Any, ...]:
+        start, stop = division.span(index)
+        sources = np.arange(start, stop) if order is None else order[start:stop]
+        part = division.arrange(index, pick(weights, division.members[division.units(index)]), sources)
+        return part._replace(picks=sources[part.picks].astype(np.int32))
+
+    def join(*leaves: Any) -> Any:
+        return (jnp if trees.is_traced(leaves) else np).concatenate(leaves)
+
+    sources, *others = jax.tree.map(join, *map(arrange, range(shards.count)))
+    of_units, lanes, units = jax.tree.map(shards.put, others)
+    if trees.is_traced(rows.data):
+        # XLA would spend minutes folding sums of large constants.
+        of_units, lanes, units = lax.optimization_barrier((of_units, lanes, units))
+    data, own, labels = jax.tree.map(functools.partial(_moved, shards, sources), rows.columns[:3])
+    own = of_units if own is None else jnp.where(units.home.rows < rows.size, own, 0)
+    layout = dataclasses.replace(shards, size=len(sources), intact=True)
+    return dataclasses.replace(rows, data=data, weights=own, labels=labels, lanes=lanes, units=units, layout=layout)
+
+
+def _moved(shards: Sharded, sources: np.ndarray, leaf: Any) -> Array:
+    """Spread the rows at `sources`. None leaves its device if the shards already hold whole units."""
+    if not trees.is_traced(leaf) and (not isinstance(leaf, Array) or leaf.is_fully_addressable):
+        return shards.put(np.asarray(leaf)[sources])
+    owners, places = np.divmod(sources.reshape(shards.count, -1), max(len(leaf) // shards.count, 1))
+    stays = len(leaf) % shards.count == 0 and bool((owners == np.arange(shards.count)[:, None]).all())
+    return _take(shards, stays, leaf, shards.put(places if stays else sources))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _take(shards: Sharded, within_shards: bool, leaf: Array, places: Array) -> Array:
+    spec = PartitionSpec(shards.axes)
+    if not within_shards:
+        return shards.constrained(leaf[places], spec)
+    parts = shards.constrained((leaf.reshape(shards.count, -1, *leaf.shape[1:]), places), spec)
+    return shards.constrained(lax.collapse(jax.vmap(lambda part, own: part[own])(*parts), 0, 2), spec)
