@@ -122,3 +122,18 @@ def test_an_exact_e_step_on_one_row_of_counts(wrong):
     model = jaxem.Model(split, jaxem.Exact(split), maximize=lambda t, n: n[0] / (sum(n) + 5 * wrong))
     report = jaxem.check_model(model, 0.5, np.array([[125.0, 18, 20, 34]]))
     assert [finding.kind for finding in report.findings] == ["maximize"] * wrong
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("factor", [1, 2])
+def test_a_system_is_held_to_log_joint(factor):
+    def system(noise):
+        fixed = dict.fromkeys(["initial_covariance", "dynamics_covariance", "emission"], 1.0)
+        return {**fixed, "dynamics": 0.5, "emission_covariance": noise}
+
+    def log_joint(noise, x, z):
+        return norm.logpdf(x, z[0], jnp.sqrt(factor * noise))
+
+    model = jaxem.Model(log_joint, jaxem.LinearGaussian(system), constraints=constraints.positive)
+    report = jaxem.check_model(model, 2.0, np.where(np.arange(len(X)) % 9 == 0, np.nan, X))
+    assert ["system" in each.message for each in report.findings] == [True] * (factor - 1)

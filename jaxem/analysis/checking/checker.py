@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxem import trees
 from jaxem.analysis.checking.closed_forms import check_closed_form
-from jaxem.analysis.checking.forms import check_form
+from jaxem.analysis.checking.forms import check_form, check_system
 from jaxem.analysis.checking.ranges import check_ranges
 from jaxem.analysis.checking.report import Finding, Report
 from jaxem.analysis.curvature import Landscape
@@ -64,6 +64,7 @@ def _check(taken: Intake) -> Iterator[Finding]:
         return
     yield from check_ranges(taken.problem, taken.params, closed)
     yield from check_form(problem, params)
+    yield from check_system(problem, params)
     if names := [
         trees.name("params", path) for path, leaf in trees.by_path(gradient).items() if not np.isfinite(leaf).all()
     ]:

@@ -1,4 +1,4 @@
-"""Whether a fast form is the `log_joint` that it stands for, on a sample of the rows."""
+"""Whether a fast form, or a linear Gaussian system, is the `log_joint` that it stands for, on a sample of the rows."""
 
 from collections.abc import Iterator
 
@@ -15,6 +15,8 @@ from jaxem.engine.problem import Problem
 from jaxem.engine.scoring import infer, is_trusted, remainder_scores
 from jaxem.form import Kernel, Params, Setting
 from jaxem.latents.discrete import IMPOSSIBLE
+from jaxem.latents.kalman import LinearGaussian
+from jaxem.rows import as_matrix
 
 
 def check_form(problem: Problem, params: Params) -> Iterator[Finding]:
@@ -31,6 +33,29 @@ def check_form(problem: Problem, params: Params) -> Iterator[Finding]:
                 f"the form's q, on the statistics of its {hook}, disagrees with log_joint along {', '.join(names)}."
             )
             yield Finding("form", message)
+
+
+def check_system(problem: Problem, params: Params) -> Iterator[Finding]:
+    """Compare `log_joint` with the density of the outcomes that a linear Gaussian system implies."""
+    if isinstance(problem.model.latent, LinearGaussian) and compiled(_differs, outermost=True)(problem, params):
+        yield Finding(
+            "form",
+            "log_joint disagrees with the latent's system, which alone defines the model that is fitted. It must be "
+            "the log density of y given z and x under the emission matrices, as the latent's own log_joint is.",
+        )
+
+
+def _differs(problem: Problem, params: Params) -> Array:
+    """Look only at complete rows: nothing asks a user's function to mask the others."""
+    latent, x, dtype = problem.model.latent, problem.sample(64).rows.data, problem.rows.dtype
+    assert isinstance(latent, LinearGaussian)
+    size = len(jnp.atleast_1d(jnp.asarray(latent.system(params)["dynamics"])))
+    states = jnp.cos(jnp.arange(64 * size, dtype=dtype) ** 2).reshape(64, size)
+    found, wanted = (
+        jax.vmap(each, (None, 0, 0))(params, x, states) for each in (problem.model.log_joint, latent.log_joint)
+    )
+    comparable = jnp.isfinite(wanted) & ~jnp.isnan(as_matrix(x, dtype)).any(1)
+    return (comparable & ~(jnp.abs(found - wanted) <= problem.eps**0.4 * (1 + jnp.abs(wanted)))).any()
 
 
 def _compare(problem: Problem, params: Params) -> list[tuple[Array, Params]]:
