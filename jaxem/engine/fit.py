@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxem import trees
 from jaxem.archive import FilePath
-from jaxem.engine import derivatives, eager, paths, search, stopping
+from jaxem.engine import derivatives, eager, paths, search
 from jaxem.engine.arguments import as_key, require_count, typed_key
 from jaxem.engine.ascent import OptimizerState
 from jaxem.engine.checks import Probe, check_probe, probe_hooks
@@ -121,7 +121,7 @@ def fit(
 def _settings(problem: Problem, max_steps: int, tol: Any, accelerate: bool) -> Settings:
     dtype = problem.rows.dtype
     if tol is None:
-        tol = stopping.default_tolerance(dtype, problem.model.latent)
+        tol = problem.model.latent.default_tolerance(dtype)
     textbook = False
     if not trees.is_traced(tol):
         if not isinstance(tol, Real | Array | np.ndarray) or getattr(tol, "shape", None) or not float(tol) >= 0:

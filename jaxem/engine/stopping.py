@@ -11,20 +11,11 @@ from jax import Array
 
 from jaxem import trees
 from jaxem.engine.quasi_newton import Slope, gain_between
-from jaxem.latents.latent import Latent
-from jaxem.latents.monte_carlo import MonteCarlo
 
 # A slow mode shows only once the faster ones have died down. Where EM is slow, a still slower one is likely.
 _CALM_STEPS, _CALM_STEPS_IF_SLOW, _SLOW = 3, 9, 8
 _WINDOW = 8
 _SHORT_STEP = 1e-4
-
-
-def default_tolerance(dtype: jnp.dtype, latent: Latent) -> float:
-    """Return a distance far below any standard error that the dtype still resolves, or that draws can reach."""
-    if isinstance(latent, MonteCarlo):
-        return 5e-3
-    return 3e-4 if latent.hard else 5e-5 if dtype == jnp.float32 else 1e-8
 
 
 class _Mark(NamedTuple):

@@ -152,6 +152,10 @@ class Latent:
         """The constraints of the parameters that the latent itself reads."""
         return {}
 
+    def default_tolerance(self, dtype: jnp.dtype) -> float:
+        """Return a distance from the maximum that is far below any standard error, and that a fit can still reach."""
+        return 3e-4 if self.hard else 5e-5 if dtype == jnp.float32 else 1e-8
+
     def structure(self, given: PyTree) -> dict[str, Array]:
         """Return parameters for a restart that forbid what the `given` ones forbid."""
         return {}

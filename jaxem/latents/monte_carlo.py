@@ -42,6 +42,9 @@ class MonteCarlo(Real):
         if self.num_draws is not None and (not isinstance(self.num_draws, Integral) or self.num_draws < 1):
             raise ValueError(f"num_draws must be a positive integer, but it is {self.num_draws!r}.")
 
+    def default_tolerance(self, dtype: jnp.dtype) -> float:
+        return 5e-3
+
     def num_nodes(self, rows: Rows) -> int:
         wanted = self.num_draws or min(max(_DRAWS_IN_ALL // rows.size, _LEAST_DRAWS), _MOST_DRAWS)
         return max(1 << (int(wanted) - 1).bit_length(), 4)
