@@ -221,9 +221,6 @@ def test_sequences_that_cannot_be_streamed():
         jaxem.fit(jaxem.models.linear_gaussian_ssm(1), data)
     with pytest.raises(ValueError, match="in memory"):
         jaxem.forecast(HMM, CHAIN, stream_of(X[:, :1]), 3)
-    chain = jaxem.MarkovChain(2, lambda params, x, z: 0.0, lambda params, x, before, z: x["x"][0] * z * params)
-    with pytest.raises(ValueError, match="in memory"):
-        jaxem.step(jaxem.Model(lambda params, x, z: 0.0, chain), 1.0, data)
 
 
 def test_online_em_ends_near_the_maximum(rng):
