@@ -14,8 +14,9 @@ from jaxem.engine.arguments import require_count
 from jaxem.families.family import first_offence
 from jaxem.form import Form, Params, Statistics
 from jaxem.latents.kalman import LinearGaussian
-from jaxem.latents.kalman.algebra import eliminate, orthogonalize, padded
+from jaxem.latents.kalman.algebra import eliminate, padded
 from jaxem.latents.kalman.moments import Moments
+from jaxem.latents.kalman.orthogonal import orthogonalize
 from jaxem.latents.kalman.system import NAMES, Regression, as_dict, as_system, split_rows
 from jaxem.model import Model
 from jaxem.models.noises import LEAST_RESOLVED, Resolvable, Semidefinite
@@ -60,6 +61,11 @@ def state_space(system: Callable[[Params], Mapping[str, Any]], **hooks: Any) -> 
 @dataclass(frozen=True)
 class _WithWindows(LinearGaussian):
     num_states: int
+
+    def lane_costs(self, data: PyTree) -> tuple[int, float]:
+        state_size, flops = super().lane_costs(data)
+        # Products of larger matrices are fast in a single lane.
+        return state_size, flops if self.num_states <= 12 else 100 * self.num_states**3
 
     def digest(self, rows: Rows, survey: Survey) -> Windows:
         return Windows.of(rows, survey, self.num_states)

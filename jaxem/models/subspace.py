@@ -9,8 +9,9 @@ from jax import Array, lax
 
 from jaxem.engine.stretches import located_coreset, steps_from
 from jaxem.form import Params
-from jaxem.latents.kalman.algebra import eliminate, orthogonalize, safe_rsqrt
+from jaxem.latents.kalman.algebra import eliminate, safe_rsqrt
 from jaxem.latents.kalman.moments import Moments, sum_rows
+from jaxem.latents.kalman.orthogonal import orthogonalize
 from jaxem.latents.kalman.system import NAMES, Regression, System, split_rows
 from jaxem.rows import Rows, Survey
 from jaxem.trees import PyTree

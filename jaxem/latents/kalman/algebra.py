@@ -1,24 +1,29 @@
 """Small matrices, either one (I, J) or one for each lane (I, J, C), and factors that bear singularity."""
 
 import functools
-import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-LOG_2PI = math.log(2 * math.pi)
-
 # XLA fuses a sum of this many written-out terms, and runs it far faster than a reduction.
 _MOST_WRITTEN_OUT = 24
 _LEAST_LANES = 32
+# From so many multiplications in each lane, a matrix product repays moving the lanes to the front.
+_LEAST_PRODUCT = 2048
+# So many rows are eliminated one by one. A matrix product then takes them out of all others.
+_PANEL = 32
 
 
 def times(left: Array, right: Array) -> Array:
     """Multiply (I, J) or (I, J, C) by (J, ..., C)."""
     if left.ndim == 2:
         return jnp.tensordot(left, right, 1)
+    if left.shape[-1] == 1:
+        return times(left[..., 0], right)
+    if len(left) * right[..., 0].size >= _LEAST_PRODUCT and right.ndim > 2:
+        return jnp.einsum("ijc,j...c->i...c", left, right)
     if len(right) > _MOST_WRITTEN_OUT or left.shape[-1] < _LEAST_LANES:
         return (jnp.expand_dims(left, range(2, right.ndim)) * right[None]).sum(1)
     columns = jnp.split(left.reshape(left.shape[:2] + (1,) * (right.ndim - 3) + left.shape[2:]), len(right), 1)
@@ -46,31 +51,6 @@ def safe_rsqrt(squares: Array) -> Array:
     """Return one over the root, and zero for a square that is zero or whose derivatives would overflow."""
     empty = squares <= float(jnp.finfo(squares.dtype).tiny) ** 0.8
     return jnp.where(empty, 0, lax.rsqrt(jnp.where(empty, 1, squares)))
-
-
-def orthogonalize(table: Array, count: int, *, unroll: bool = False) -> tuple[Array, Array]:
-    """Make the first `count` rows orthonormal, and take them out of all later rows, by modified Gram-Schmidt.
-
-    Returns each row's coefficients on them, (R, count), which are lower triangular, and the new table.
-    """
-    rows = jnp.expand_dims(jnp.arange(len(table)), range(1, table.ndim - 1))
-
-    def clear(table: Array, j: Array) -> tuple[Array, Array]:
-        row = lax.dynamic_index_in_dim(table, j, keepdims=False)
-        products = times(table, row)
-        scale = safe_rsqrt(lax.dynamic_index_in_dim(products, j))
-        coefficients, unit = jnp.where(rows >= j, products * scale, 0), (row * scale)[None]
-        return jnp.where(rows[:, None] == j, unit, table - coefficients[:, None] * unit), coefficients
-
-    table, coefficients = lax.scan(clear, table, jnp.arange(count), unroll=unroll)
-    return transposed(coefficients), table
-
-
-def log_pivots(coefficients: Array) -> Array:
-    """Return the sum of the logarithms of the diagonal entries that are not zero."""
-    size = coefficients.shape[1]
-    pivots = coefficients[jnp.arange(size), jnp.arange(size)]
-    return jnp.log(jnp.where(pivots == 0, 1, pivots)).sum(0)
 
 
 class Factors(NamedTuple):
@@ -114,7 +94,8 @@ def eliminate(covariance: Array, *, lift: bool = False) -> Factors:
 @functools.partial(jax.jit, static_argnums=1)
 def _eliminate(covariance: Array, lift: bool) -> Factors:
     size, eps = len(covariance), jnp.finfo(covariance.dtype).eps
-    identity, rows = jnp.eye(size, dtype=covariance.dtype), jnp.arange(size)
+    height = -(-size // -(-size // _PANEL))
+    identity, tops = jnp.eye(size, dtype=covariance.dtype), jnp.arange(0, size, height)
     deviations = jnp.sqrt(jnp.abs(lax.stop_gradient(jnp.diagonal(covariance))))
 
     def judge(pivots: Array, inverse: Array) -> tuple[Array, Array]:
@@ -123,12 +104,26 @@ def _eliminate(covariance: Array, lift: bool) -> Factors:
             return jnp.maximum(pivots, 8 * eps * sizes), sizes
         return jnp.where(pivots > eps * sizes, pivots, jnp.where(pivots >= -8 * eps * sizes, 0, jnp.nan)), sizes
 
-    def clear(j: Array, table: Array) -> Array:
-        row = lax.dynamic_slice_in_dim(table, j, 1)
-        pivot, _ = judge(lax.dynamic_index_in_dim(row, j, 1, keepdims=False), row[:, size:])
-        return table - jnp.where(rows > j, row[0, :size] * safe_rsqrt(pivot) ** 2, 0)[:, None] * row
+    def reduce_panel(panel: Array, top: Array | int) -> tuple[Array, Array]:
+        """Return the rows reduced among themselves, and one over their pivots."""
 
-    table = lax.fori_loop(0, size, clear, jnp.concatenate([covariance, identity], axis=1))
+        def clear(panel: Array, j: Array) -> tuple[Array, Array]:
+            row = lax.dynamic_slice_in_dim(panel, j, 1)
+            pivot, _ = judge(lax.dynamic_index_in_dim(row, top + j, 1, keepdims=False), row[:, size:])
+            multiples, share = lax.dynamic_slice_in_dim(row[0], top, height), safe_rsqrt(pivot) ** 2
+            return panel - jnp.where(jnp.arange(height) > j, multiples * share, 0)[:, None] * row, share
+
+        return lax.scan(clear, panel, jnp.arange(height))
+
+    def clear_panel(table: Array, top: Array) -> tuple[Array, Array]:
+        panel, shares = reduce_panel(lax.dynamic_slice_in_dim(table, top, height), top)
+        return table - (panel[:, : len(table)] * shares).T @ panel, panel
+
+    table = jnp.concatenate([covariance, identity], axis=1)
+    if height == size:
+        table = reduce_panel(table, 0)[0]
+    else:
+        table = lax.scan(clear_panel, padded(table, len(tops) * height, 2 * size), tops)[1].reshape(-1, 2 * size)[:size]
     pivots, sizes = judge(jnp.diagonal(table), table[:, size:])
     unit = jnp.tril(table[:, :size].T * safe_rsqrt(pivots)[None] ** 2, -1) + identity
     return Factors(unit, table[:, size:], pivots, sizes)

@@ -12,13 +12,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxem import trees
-from jaxem.latents.kalman.algebra import eliminate, in_lanes, log_pivots, orthogonalize, times, transposed
+from jaxem.latents.kalman.algebra import eliminate, in_lanes, times, transposed
 from jaxem.latents.kalman.observations import Series
+from jaxem.latents.kalman.orthogonal import log_pivots, orthogonalize
 from jaxem.tracing import shortcut
 
-# Steps of a table that are skipped at once when the filter has settled.
-_STRIDE = 8
+# A filter has settled once so many roots in a row agree.
+_CALM_STEPS = 4
 
 
 class Chain(NamedTuple):
@@ -37,7 +37,8 @@ class Gains(NamedTuple):
         gain: (K, M) from the errors to the change in the mean.
         reach: (M + 2K, M) from the errors to the white innovation and to the means of the sources.
         back: (2K, K) from the new ξ to the sources.
-        rest: (2K, 2K + M) a root of the sources' covariance, given the errors and the new ξ.
+        doubt: (2K, 2K) the sources' covariance, given the errors and the new ξ.
+        rest: (K, K) a root of the previous ξ's part of that.
         log_root: the log determinant of the root of the errors' covariance.
     """
 
@@ -45,6 +46,7 @@ class Gains(NamedTuple):
     gain: Array
     reach: Array
     back: Array
+    doubt: Array
     rest: Array
     log_root: Array
 
@@ -58,16 +60,17 @@ def advance(chain: Chain, root: Array, emission: Array, first: Array) -> Gains:
     sources = in_lanes(jnp.eye(2 * size, dtype=root.dtype), root)
     own_noise = in_lanes(jnp.eye(count + 3 * size, count, dtype=root.dtype), root)
     table = jnp.concatenate([jnp.concatenate([times(emission, state), state, sources]), own_noise], axis=1)
-    # In a single lane, the loop's overhead would outweigh its arithmetic.
-    coefficients, table = orthogonalize(table, count + size, unroll=table.ndim == 2 and count + size <= 16)
-    whitener, known = table[:count, 2 * size :], count + size
+    known = count + size
+    coefficients, table = orthogonalize(table, known)
+    whitener, rest = table[:count, 2 * size :], table[known:]
     responses = times(coefficients[count:, :count], whitener)
     return Gains(
         root=coefficients[count:known, count:],
         gain=responses[:size],
         reach=jnp.concatenate([whitener, responses[size:]]),
         back=coefficients[known:, count:],
-        rest=table[known:],
+        doubt=times(rest, transposed(rest)),
+        rest=orthogonalize(rest[:size], size)[0],
         log_root=log_pivots(coefficients[:, :count]),
     )
 
@@ -99,34 +102,43 @@ def by_row(chain: Chain, emission: Array, series: Series) -> Gains:
     return lax.scan(jax.checkpoint(step, prevent_cse=False), entries, steps)[1]
 
 
-def by_step(chain: Chain, emission: Array, length: int, *, settling: bool) -> tuple[Gains, Array]:
-    """Return the gains of the first steps of any sequence with no gaps, (length, ...), and how many of them differ.
+def by_step(chain: Chain, emission: Array, length: int, *, settling: bool) -> tuple[Gains, Array | int]:
+    """Return a table, (length, ...), of the gains of the first steps of any sequence with no gaps, and how many it has.
 
-    If `settling`, the work ends once the covariance has stopped changing.
+    If `settling`, the work ends once the covariance has stopped changing. The rest of the table must not be read.
     """
-    eps = jnp.finfo(emission.dtype).eps
+    zeros = jnp.zeros_like(chain.dynamics)
 
     def step(root: Array, index: Array) -> tuple[Array, Gains]:
         gains = advance(chain, root, emission, index == 0)
         return gains.root, gains
 
-    zeros = jnp.zeros_like(chain.dynamics)
-    if not settling:
-        return lax.scan(jax.checkpoint(step, prevent_cse=False), zeros, jnp.arange(length))[1], jnp.int32(length)
+    if not settling or length <= _CALM_STEPS:
+        return lax.scan(jax.checkpoint(step, prevent_cse=False), zeros, jnp.arange(length))[1], length
 
-    def stride(carry: tuple[Gains, Array], indices: Array) -> tuple[tuple[Gains, Array], tuple[Gains, Array]]:
-        last, settled = carry
-        repeated = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (_STRIDE, *leaf.shape)), last)
-        gains = shortcut(settled, lambda: repeated, lambda: lax.scan(step, last.root, indices)[1])
-        change = jnp.abs(gains.root[-4:] - gains.root[-1:]) <= 8 * eps * jnp.abs(gains.root[-1:]).sum(2, keepdims=True)
-        now = settled | (change.all() & (indices[0] > 0))
-        return (jax.tree.map(lambda leaf: leaf[-1], gains), now), (gains, settled)
+    def extend(filling: _Filling) -> _Filling:
+        root, gains = step(filling.recent[-1], filling.filled)
+        table = jax.tree.map(
+            lambda all, new: lax.dynamic_update_index_in_dim(all, new, filling.filled, 0), filling.table, gains
+        )
+        return _Filling(table, filling.filled + 1, jnp.concatenate([filling.recent[1:], root[None]]))
 
-    blank = trees.zeros_like(jax.eval_shape(step, zeros, 0)[1])
-    indices = jnp.arange(-(-length // _STRIDE) * _STRIDE).reshape(-1, _STRIDE)
-    gains, skipped = lax.scan(stride, (blank, jnp.array(False)), indices)[1]
-    table = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:length], gains)
-    return table, jnp.minimum(_STRIDE * (~skipped).sum(dtype=jnp.int32), length)
+    def unsettled(filling: _Filling) -> Array:
+        last, rounding = filling.recent[-1:], 8 * jnp.finfo(zeros.dtype).eps
+        calm = jnp.abs(filling.recent - last) <= rounding * jnp.abs(last).sum(2, keepdims=True)
+        # All lanes of a vmap end together, since it would otherwise copy the table at each step.
+        return shortcut(
+            calm.all() & (filling.filled > _CALM_STEPS), lambda: jnp.array(False), lambda: filling.filled < length
+        )
+
+    table = jax.tree.map(lambda leaf: lax.empty((length, *leaf.shape), leaf.dtype), jax.eval_shape(step, zeros, 0)[1])
+    return lax.while_loop(unsettled, extend, _Filling(table, jnp.int32(0), jnp.stack([zeros] * _CALM_STEPS)))[:2]
+
+
+class _Filling(NamedTuple):
+    table: Gains
+    filled: Array
+    recent: Array
 
 
 def _cross_lane(entry: Array, lane: tuple[Array, ...]) -> tuple[Array, Array]:

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxem.latents.kalman.algebra import LOG_2PI, Factors, eliminate
+from jaxem.latents.kalman.algebra import Factors, eliminate
 from jaxem.latents.kalman.system import Regression
+from jaxem.linalg import LOG_2PI
 
 
 class Moments(NamedTuple):

@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxem.latents.kalman.algebra import LOG_2PI, Factors, half_square, in_lanes, log_pivots, orthogonalize, transposed
+from jaxem.latents.kalman.algebra import Factors, half_square, in_lanes, transposed
+from jaxem.latents.kalman.orthogonal import log_pivots, orthogonalize
 from jaxem.latents.kalman.system import Regression, split_rows
+from jaxem.linalg import LOG_2PI
 from jaxem.reduction import whole
 from jaxem.rows import Rows, tiled, untiled
 

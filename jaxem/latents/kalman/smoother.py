@@ -1,5 +1,6 @@
 """The smoother as a whole, and what is asked of it."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
@@ -10,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxem.latents.kalman.algebra import Factors, eliminate, padded, times, transposed
-from jaxem.latents.kalman.gains import Chain, by_row, by_step
+from jaxem.latents.kalman.gains import Chain, Gains, by_row, by_step
 from jaxem.latents.kalman.moments import Moments, sum_rows
 from jaxem.latents.kalman.observations import Observations, Series, observe
 from jaxem.latents.kalman.smoothing import (
@@ -54,7 +55,7 @@ class Pass(NamedTuple):
 
     def smoothed(self) -> tuple[Array, Array]:
         """Return the means of the states and of their white noise, both (K, N)."""
-        return smooth_means(self.schedule, self.filtered.means, self.filtered.sources)
+        return smooth_means(self.schedule, self.filtered)
 
     def residuals(self, states: Array) -> Array:
         """Return the outcomes' expected white noise, (D, N)."""
@@ -101,10 +102,10 @@ def _run(question: Callable[..., T], system: System, series: Series, arguments: 
         return separately()
     length = _TABLE_LENGTH if series.cut else len(series.steps)
     table, distinct = by_step(chain, observations.emission, length, settling=thrifty)
-    shared = Schedule(series, table, jnp.minimum(series.steps, distinct - 1))
+    shared = Schedule(series, table, distinct)
     if not series.cut:
         return finish(shared)
-    memory = jnp.linalg.matrix_power(table.back[-1, : len(centre)], length // 2)
+    memory = jnp.linalg.matrix_power(table.back[distinct - 1, : len(centre)], length // 2)
     forgets = (memory**2).sum() < jnp.finfo(memory.dtype).eps
     return shortcut(forgets & (distinct <= length // 2), lambda: finish(shared), separately)
 
@@ -191,40 +192,46 @@ def mode(run: Pass) -> Answer:
 
 def posterior(run: Pass) -> Answer:
     """Answer with each state given all steps."""
-    schedule = run.schedule.by_row()
-    covariances = jax.vmap(sandwiched)(schedule.gains.root, smooth_covariances(schedule))
-    return run.answer(Normal(mode(run).values, _symmetric_rows(covariances)))
+
+    def covariances(schedule: Schedule) -> Array:
+        return smooth_covariances(schedule, lambda gains, covariance: _symmetric(sandwiched(gains.root, covariance)))
+
+    return run.answer(Normal(mode(run).values, _for_each_row(covariances, run.schedule)))
 
 
 def filtered(run: Pass) -> Answer:
     """Answer with each state given the steps so far."""
-    covariances = jax.vmap(lambda root: times(root, transposed(root)))(run.schedule.by_row().gains.root)
-    return run.answer(Normal(untiled(run.filtered.means).T + run.centre[None], _symmetric_rows(covariances)))
+
+    def covariances(schedule: Schedule) -> Array:
+        return jax.vmap(lambda root: _symmetric(times(root, transposed(root))))(schedule.roots())
+
+    return run.answer(
+        Normal(untiled(run.filtered.means).T + run.centre[None], _for_each_row(covariances, run.schedule))
+    )
 
 
 def pairs(run: Pass) -> Answer:
     """Answer with the covariance of the previous state and this one, given all steps."""
-    schedule = run.schedule.by_row()
 
-    def between(before: Array, back: Array, covariance: Array, root: Array) -> Array:
-        return times(times(times(before, back[: len(root)]), covariance), transposed(root))
+    def with_white(gains: Gains, covariance: Array) -> Array:
+        """Return that of the previous ξ and this state."""
+        return times(gains.back[: len(covariance)], transposed(times(gains.root, covariance)))
 
-    roots = schedule.gains.root
-    found = jax.vmap(between)(preceding(roots), schedule.gains.back, smooth_covariances(schedule), roots)
-    return run.answer(_rows(found))
+    def covariances(schedule: Schedule) -> Array:
+        return jax.vmap(times)(preceding(schedule.roots()), smooth_covariances(schedule, with_white))
+
+    return run.answer(_for_each_row(covariances, run.schedule))
 
 
 def draw(run: Pass, keys: Array) -> Answer:
     """Answer with a path from the posterior for each key."""
-    schedule, (_, means, sources) = run.schedule.by_row(), run.filtered
-    rest = schedule.gains.rest
+    means = run.filtered.means
 
     def path(key: Array) -> Array:
-        draws = jax.random.normal(key, (len(rest) + 1, *rest.shape[2:]), rest.dtype)
-        noisy = sources + jax.vmap(times)(rest, draws[1:])
-        return smooth_means(schedule, means, noisy, draws[0, : len(run.centre)])[0].T + run.centre[None]
+        draws = jax.random.normal(key, (len(means) + 1, *means.shape[1:]), means.dtype)
+        return smooth_means(run.schedule, run.filtered, draws)[0].T + run.centre[None]
 
-    batch = max((1 << 22) // rest[:, 0].size, 1)
+    batch = max((1 << 21) // means.size, 1)
     return run.answer(lax.map(path, keys, batch_size=min(batch, len(keys))).swapaxes(0, 1))
 
 
@@ -235,9 +242,22 @@ def imputed(run: Pass) -> Answer:
     return run.answer((explained + emission.drive(run.schedule.series.x)).T)
 
 
-def _rows(matrices: Array) -> Array:
-    return jnp.moveaxis(matrices, -1, 1).reshape(-1, *matrices.shape[1:3])
+def _for_each_row(covariances: Callable[[Schedule], Array], schedule: Schedule) -> Array:
+    """Lay tiles (L, K, K, C) out as rows. Sequences of one length that share their gains need only one lane."""
+    series, (length, count) = schedule.series, schedule.series.steps.shape
+
+    def as_rows(schedule: Schedule) -> Array:
+        found = jnp.moveaxis(covariances(schedule), -1, 1)
+        return jnp.broadcast_to(found, (length, count, *found.shape[2:])).reshape(-1, *found.shape[2:])
+
+    if schedule.distinct is None or series.cut or count == 1:
+        return as_rows(schedule)
+    lane = dataclasses.replace(series, steps=series.steps[:, :1], padding=series.padding[:, :1])
+    equal = (
+        series.padding.all(0) | (series.steps == lane.steps).all(0) & (series.padding == lane.padding).all(0)
+    ).all()
+    return shortcut(equal, lambda: as_rows(schedule._replace(series=lane)), lambda: as_rows(schedule))
 
 
-def _symmetric_rows(matrices: Array) -> Array:
-    return _rows(0.5 * (matrices + matrices.swapaxes(1, 2)))
+def _symmetric(matrix: Array) -> Array:
+    return 0.5 * (matrix + transposed(matrix))

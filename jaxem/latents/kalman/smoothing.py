@@ -1,7 +1,7 @@
 """The half of the smoother that reads the outcomes: means forward and back, and the covariances on the way back."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,132 +15,173 @@ from jaxem.rows import untiled
 from jaxem.tracing import shortcut
 from jaxem.trees import PyTree
 
+# From a state, the gains and a row, to the next state and the row's results.
 Step = Callable[[Array, Gains, PyTree], tuple[Array, PyTree]]
-Visit = Callable[[Array, PyTree], tuple[Array, PyTree]]
+Finish = Callable[[Gains, PyTree, PyTree], PyTree]
 
 
 class Schedule(NamedTuple):
-    """The gains of all rows: their own, or a table in which each row has its `places`, (L, C)."""
+    """The gains of all rows: their own, (L, ..., C), or a table of `distinct` steps, whose last serves all later."""
 
     series: Series
     gains: Gains
-    places: Array | None = None
+    distinct: Array | int | None = None
 
-    def by_row(self) -> "Schedule":
-        """Give each row its own gains."""
-        if self.places is None:
-            return self
-        return Schedule(self.series, jax.tree.map(lambda leaf: jnp.moveaxis(leaf[self.places], 1, -1), self.gains))
+    def at(self, steps: Array) -> Gains:
+        """Return the table's gains at one step of a sequence, or on a new first axis at several."""
+        assert self.distinct is not None
+        places = jnp.minimum(steps, self.distinct - 1)
+        return jax.tree.map(
+            lambda leaf: leaf.at[places].get(mode="promise_in_bounds", wrap_negative_indices=False), self.gains
+        )
 
-    def sweep(self, step: Step, start: Array, rows: PyTree, *, reverse: bool = False) -> PyTree:
-        """Scan `step(state, gains, row)`, which is affine in its state (K, C), through the sequences.
+    def roots(self) -> Array:
+        """Return the root of each row's filtered covariance, (L, K, K, C)."""
+        return self.gains.root if self.distinct is None else jnp.moveaxis(self.at(self.series.steps).root, 1, -1)
 
-        If they are cut, a first pass finds what each lane does to the state that it is entered with.
+    def sweep(self, step: Step, finish: Finish, start: Array, rows: PyTree, *, reverse: bool = False) -> PyTree:
+        """Scan `step`, which is affine in its state (K, C), and return `finish(gains, row, results)` of each row.
+
+        If the sequences are cut, a first pass finds what each lane does to the state that it is entered with.
         """
-        if self.places is None:
-            return self._scan(lambda state, row: step(state, *row), start, (self.gains, rows), reverse)
-        common = jnp.where(self.series.padding, 0, self.places).max(1)
-        alike = (self.series.padding | (self.places == common[:, None])).all(1)
 
-        def together(state: Array, row: PyTree) -> tuple[Array, PyTree]:
-            return step(state, jax.tree.map(lambda leaf: leaf[row[0]], self.gains), row[-1])
+        def whole(state: Array, gains: Gains, row: PyTree) -> tuple[Array, PyTree]:
+            state, results = step(state, gains, row)
+            return state, finish(gains, row, results)
 
-        def apart(state: Array, row: PyTree) -> tuple[Array, PyTree]:
-            return step(state, jax.tree.map(lambda leaf: jnp.moveaxis(leaf[row[1]], 0, -1), self.gains), row[-1])
-
-        def either(state: Array, row: PyTree) -> tuple[Array, PyTree]:
-            return shortcut(row[2], lambda: together(state, row), lambda: apart(state, row))
-
-        def scan(visit: Visit) -> PyTree:
-            return self._scan(visit, start, (common, self.places, alike, rows), reverse)
-
-        if self.series.cut:
-            return scan(either)
-        if self.places.shape[1] == 1:
-            return scan(together)
-        return shortcut(alike.all(), lambda: scan(together), lambda: scan(apart))
-
-    def _scan(self, visit: Visit, start: Array, steps: PyTree, reverse: bool) -> PyTree:
-        def with_transfer(lane: tuple[Array, Array], row: PyTree) -> tuple[tuple[Array, Array], None]:
+        def with_transfer(lane: tuple[Array, Array], gains: Gains, row: PyTree) -> tuple[tuple[Array, Array], None]:
             def push(tangent: Array) -> tuple[Array, Array]:
-                return jax.jvp(lambda state: visit(state, row)[0], lane[:1], (tangent,))
+                return jax.jvp(lambda state: step(state, gains, row)[0], lane[:1], (tangent,))
 
             return jax.vmap(push, 1, (None, 1))(lane[1]), None
 
+        def in_step() -> PyTree:
+            # Each operation in a scan costs more than its work, so all that can waits for one large product.
+            gains = self.at(self._common())
+            results = lax.scan(lambda state, each: step(state, *each), start, (gains, rows), reverse=reverse)[1]
+            return jax.vmap(finish)(gains, rows, results)
+
         if self.series.cut:
-            lanes = lax.scan(with_transfer, (jnp.zeros_like(start), _identities(start)), steps, reverse=reverse)[0]
+            lanes = self.scan(with_transfer, (jnp.zeros_like(start), _identities(start)), rows, reverse)[0]
             start = _entries(lambda state, end, transfer: transfer @ state + end, start, lanes, reverse)
-        return lax.scan(visit, start, steps, reverse=reverse)[1]
+        if self.series.cut or self.distinct is None:
+            return self.scan(whole, start, rows, reverse)[1]
+        if self.series.steps.shape[1] == 1:
+            return in_step()
+        return shortcut(self._alike().all(), in_step, lambda: self.scan(whole, start, rows, reverse)[1])
+
+    def scan(self, step: Callable[..., Any], start: PyTree, rows: PyTree, reverse: bool) -> tuple[PyTree, PyTree]:
+        """Scan `step(state, gains, row)` down the lanes. Gains that all lanes share come without lanes."""
+        if self.distinct is None:
+            return lax.scan(lambda state, each: step(state, *each), start, (self.gains, rows), reverse=reverse)
+
+        def visit(state: PyTree, each: PyTree) -> tuple[PyTree, PyTree]:
+            steps, common, alike, row = each
+
+            def together() -> tuple[PyTree, PyTree]:
+                return step(state, self.at(common), row)
+
+            def apart() -> tuple[PyTree, PyTree]:
+                return step(state, jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), self.at(steps)), row)
+
+            return together() if len(steps) == 1 else shortcut(alike, together, apart) if self.series.cut else apart()
+
+        return lax.scan(visit, start, (self.series.steps, self._common(), self._alike(), rows), reverse=reverse)
+
+    def _common(self) -> Array:
+        return self.series.steps.max(1)
+
+    def _alike(self) -> Array:
+        """Say at which steps, (L,), all rows but the padding have the same gains."""
+        assert self.distinct is not None
+        places = jnp.minimum(self.series.steps, self.distinct - 1)
+        return (self.series.padding | (places == places.max(1, keepdims=True))).all(1)
 
 
 class Filtered(NamedTuple):
-    """Given the steps so far: each row's log-likelihood, (N,), and the means of its state and its sources, as tiles."""
+    """Given the steps so far: each row's log-likelihood, (N,), and as tiles its state's mean and its errors."""
 
     log_evidence: Array
     means: Array
-    sources: Array
+    errors: Array
 
 
 def filter_means(system: System, observations: Observations, schedule: Schedule) -> Filtered:
     """Run the filter's means forward."""
     series, count = schedule.series, len(observations.values)
-    drives = jnp.where(series.first[None], system.initial.bias[:, None], system.dynamics.drive(series.x))
+    initial, dynamics, _ = system
 
-    def step(mean: Array, gains: Gains, row: PyTree) -> tuple[Array, Filtered]:
+    def step(mean: Array, gains: Gains, row: PyTree) -> tuple[Array, tuple[Array, Array]]:
         first, drive, values, emission = row
-        predicted = jnp.where(first[None], 0, system.dynamics.states @ mean) + drive
+        predicted = jnp.where(first[None], initial.bias[:, None], dynamics.states @ mean + drive)
         errors = values - times(observations.emission if emission is None else emission, predicted)
-        mean, reached = predicted + times(gains.gain, errors), times(gains.reach, errors)
-        return mean, Filtered(-half_square(reached[:count]) - gains.log_root, mean, reached[count:])
+        mean = predicted + times(gains.gain, errors)
+        return mean, (mean, errors)
 
-    emissions = observations.emission if series.gaps else None
-    rows = series.steps == 0, series.tiled(drives), series.tiled(observations.values), emissions
-    filtered = schedule.sweep(step, jnp.zeros_like(rows[1][0]), rows)
+    def finish(gains: Gains, _: PyTree, results: tuple[Array, Array]) -> Filtered:
+        mean, errors = results
+        return Filtered(-half_square(times(gains.reach[:count], errors)) - gains.log_root, mean, errors)
+
+    (length, num_lanes), emissions = series.steps.shape, observations.emission if series.gaps else None
+    drives = (
+        series.tiled(dynamics.drive(series.x))
+        if len(series.x)
+        else jnp.tile(dynamics.bias[None, :, None], (length, 1, 1))
+    )
+    rows = series.steps == 0, drives, series.tiled(observations.values), emissions
+    filtered = schedule.sweep(step, finish, jnp.zeros((len(initial.bias), num_lanes), drives.dtype), rows)
     return filtered._replace(log_evidence=filtered.log_evidence.ravel() + observations.constant)
 
 
-def smooth_means(schedule: Schedule, means: Array, sources: Array, last: Array | None = None) -> tuple[Array, Array]:
-    """Return the states and their ω, both (K, N), given all steps. `last` is the ξ at the end of each lane.
+def smooth_means(schedule: Schedule, filtered: Filtered, draws: Array | None = None) -> tuple[Array, Array]:
+    """Return the states and their ω, both (K, N), given all steps.
 
-    Noise that is added to the sources and to `last` makes these a draw.
+    With standard normal `draws`, (L + 1, K, C), the states are a path from the posterior.
     """
-    size = means.shape[1]
+    size, count = filtered.means.shape[1], filtered.errors.shape[1]
 
-    def step(white: Array, gains: Gains, row: PyTree) -> tuple[Array, tuple[Array, Array]]:
-        padding, mean, sources = row
+    def step(white: Array, gains: Gains, row: PyTree) -> tuple[Array, Array]:
+        padding, _, errors, draw = row
+        before = times(gains.reach[count : count + size], errors) + times(gains.back[:size], white)
         # Padding may have had another row's gains.
-        sources += jnp.where(padding[None], 0, times(gains.back, white))
-        return sources[:size], (mean + times(gains.root, white), sources[size:])
+        if draw is None:
+            return jnp.where(padding[None], 0, before), white
+        return jnp.where(padding[None], draw, before + times(gains.rest, draw)), white
 
-    padding = schedule.series.padding
-    if last is None:
-        last, sources = jnp.zeros_like(means[0]), jnp.where(padding[:, None], 0, sources)
-    states, noises = schedule.sweep(step, last, (padding, means, sources), reverse=True)
+    def finish(gains: Gains, row: PyTree, white: Array) -> tuple[Array, Array]:
+        _, mean, errors, _ = row
+        return mean + times(gains.root, white), times(gains.reach[-size:], errors) + times(gains.back[size:], white)
+
+    last, draws = (jnp.zeros_like(filtered.means[0]), None) if draws is None else (draws[0], draws[1:])
+    rows = schedule.series.padding, filtered.means, filtered.errors, draws
+    states, noises = schedule.sweep(step, finish, last, rows, reverse=True)
     return untiled(states), untiled(noises)
 
 
-def smooth_covariances(schedule: Schedule) -> Array:
-    """Return the covariance of each row's ξ given all steps, (L, K, K, C). The rows have their own gains."""
-    gains = schedule.gains
-    size = gains.root.shape[1]
+def smooth_covariances(schedule: Schedule, finish: Callable[[Gains, Array], PyTree]) -> PyTree:
+    """Return `finish(gains, covariance)` of each row, with the covariance, (K, K, C), of its ξ given all steps."""
+    size, count = schedule.gains.root.shape[1], schedule.series.steps.shape[1]
 
-    def step(covariance: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
-        back, rest = row[0][:size], row[1][:size]
-        return sandwiched(back, covariance) + times(rest, transposed(rest)), covariance
+    def earlier(covariance: Array, gains: Gains) -> Array:
+        return sandwiched(gains.back[:size], covariance) + in_lanes(gains.doubt[:size, :size], covariance)
 
-    def with_transfer(lane: tuple[Array, Array], row: tuple[Array, Array]) -> tuple[tuple[Array, Array], None]:
-        return (step(lane[0], row)[0], times(row[0][:size], lane[1])), None
+    def step(covariance: Array, gains: Gains, padding: Array) -> tuple[Array, PyTree]:
+        return jnp.where(padding[None, None], identities, earlier(covariance, gains)), finish(gains, covariance)
 
-    start, steps = _identities(gains.root[0]), (gains.back, gains.rest)
+    def with_transfer(lane: tuple[Array, Array], gains: Gains, padding: Array) -> tuple[tuple[Array, Array], None]:
+        transfer = jnp.where(padding[None, None], 0, times(gains.back[:size], lane[1]))
+        return (step(lane[0], gains, padding)[0], transfer), None
+
+    start = identities = _identities(jnp.zeros((size, count), schedule.gains.root.dtype))
     if schedule.series.cut:
-        lanes = lax.scan(with_transfer, (jnp.zeros_like(start), start), steps, reverse=True)[0]
+        lanes = schedule.scan(with_transfer, (jnp.zeros_like(start), start), schedule.series.padding, True)[0]
         start = _entries(lambda state, end, transfer: sandwiched(transfer, state) + end, start, lanes, True)
-    return lax.scan(step, start, steps, reverse=True)[1]
+    return schedule.scan(step, start, schedule.series.padding, True)[1]
 
 
 def sandwiched(matrix: Array, covariance: Array) -> Array:
     """Return the covariance of `matrix` times a variable."""
-    return times(times(matrix, covariance), transposed(matrix))
+    return times(matrix, transposed(times(matrix, covariance)))
 
 
 def preceding(tiles: Array) -> Array:
@@ -149,7 +190,7 @@ def preceding(tiles: Array) -> Array:
 
 
 def _identities(like: Array) -> Array:
-    return in_lanes(jnp.eye(len(like), dtype=like.dtype), like.reshape(len(like), -1, like.shape[-1]))
+    return in_lanes(jnp.eye(len(like), dtype=like.dtype), like[None])
 
 
 def _entries(cross: Callable[..., Array], start: Array, lanes: tuple[Array, ...], reverse: bool) -> Array:

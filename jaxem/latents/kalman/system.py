@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxem.latents.kalman.algebra import LOG_2PI, eliminate, padded
+from jaxem.latents.kalman.algebra import eliminate, padded
+from jaxem.linalg import LOG_2PI
 from jaxem.rows import outcomes
 from jaxem.trees import PyTree
 
