@@ -187,7 +187,7 @@ def _unexplained_shares(sample: Array) -> Array:
     """Return the share of each column's variance that the columns before it leave; one where rows are too few."""
     sample, complete = lax.stop_gradient(sample), ~jnp.isnan(sample).any(1)
     columns = jnp.where(complete[:, None], sample - sample[complete.argmax()][None], 0).T
-    left, whole = jnp.diagonal(orthogonalize(columns, len(columns))[0]) ** 2, (columns**2).sum(1)
+    left, whole = jnp.diagonal(orthogonalize(columns)[0].coefficients) ** 2, (columns**2).sum(1)
     return jnp.where((whole > 0) & (complete.sum() > 128 + 2 * jnp.arange(len(columns))), left / whole, 1)
 
 

@@ -100,7 +100,7 @@ def _states(key: Array, deviations: Array, weights: Array, size: int, given: Par
     shares = jnp.concatenate([weights, weights])[None] / 2
 
     def refine(axes: Array, _: None) -> tuple[Array, None]:
-        return orthogonalize(0.01 * axes + (axes @ stacks * shares) @ stacks.T, size)[1], None
+        return orthogonalize(0.01 * axes + (axes @ stacks * shares) @ stacks.T)[0].vectors, None
 
     axes = jax.random.normal(key, (size, len(stacks)), jnp.float32).astype(weights.dtype)
     states = lax.scan(refine, axes, length=3)[0] @ stacks
@@ -124,7 +124,7 @@ def _regress(names: tuple, given: Params, states: Array, inputs: Array, targets:
     zeros = [jnp.zeros(shape, targets.dtype) for shape in shapes]
     fit = Regression(*(given.get(name, zero) if zero.size else zero for name, zero in zip(names, zeros, strict=True)))
     residuals = targets - fit.states @ states - fit.drive(inputs)
-    weight, mean, products = sum_rows(jnp.concatenate([states, inputs, residuals]), weights)
+    weight, mean, products = sum_rows([states, inputs, residuals], weights)
     moments = Moments(weight, mean, products / _positive(weight, 1), fit, jnp.ones_like(fit.bias))
     free = np.repeat([name not in given for name in names[:-1]], [len(states), len(inputs), 1])
     fit, noise = moments.regress(fit, jnp.asarray(free))

@@ -39,11 +39,16 @@ def assert_positive_definite(params):
         np.linalg.cholesky(matrix)
 
 
-def test_inference_on_cut_sequences_with_inputs_and_gaps(rng):
-    params, sequences = ragged(rng, [420, 1, 30], inputs=1, missing=0.4)
-    model, oracles = linear_gaussian_ssm(2), [Dense(params, each) for each in sequences]
+def assert_smooths(params, sequences):
+    model, oracles = linear_gaussian_ssm(len(params["dynamics"])), [Dense(params, each) for each in sequences]
     for found, dense in zip(jaxem.posterior(model, params, sequences), oracles, strict=True):
         assert_close(tuple(found), (dense.mean[dense.z], dense.between(dense.z, dense.z)))
+    return model, oracles
+
+
+def test_inference_on_cut_sequences_with_inputs_and_gaps(rng):
+    params, sequences = ragged(rng, [420, 1, 30], inputs=1, missing=0.4)
+    model, oracles = assert_smooths(params, sequences)
     weights = np.array([1, 3, 0.5])
     result = jaxem.fit(model, sequences, params, weights=weights, tol=0, max_steps=1)
     assert result.history[0] == pytest.approx(weights @ [dense.log_likelihood for dense in oracles], rel=1e-6)
@@ -83,6 +88,42 @@ def test_shared_gains_with_matrices_held(rng):
     expected = dense_step(params, sequences, weights, fixed)
     sequences[2]["y"][:] = np.inf
     assert_close(jaxem.step(linear_gaussian_ssm(2), params, sequences, weights=weights, fixed=fixed), expected)
+
+
+def test_shared_gains_smooth_sequences_of_one_length_or_several(rng):
+    for lengths in ([30, 30, 30], [30, 2, 17, 5, 25]):
+        assert_smooths(*ragged(rng, lengths))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("states", "outcomes", "lengths", "missing"),
+    [
+        (2, 3, [30, 30, 30], 0),
+        (2, 3, [30, 2, 17, 5, 25], 0),
+        (2, 3, [30, 21, 26], 0),
+        (8, 2, [150, 520] + [40] * 40, 0),
+        (14, 3, [40], 0),
+        (14, 3, [20, 9, 17], 0.3),
+        (3, 70, [20, 9], 0.5),
+    ],
+)
+def test_every_question_on_every_layout(rng, states, outcomes, lengths, missing):
+    params = random_system(rng, states, outcomes)
+    sequences = [simulate(rng, params, length) for length in lengths]
+    for each in sequences:
+        each[rng.random(each.shape) < missing] = np.nan
+    model, oracles = assert_smooths(params, sequences)
+    assert_close(jaxem.step(model, params, sequences), dense_step(params, sequences))
+    pairs, filtered = jaxem.pair_posterior(model, params, sequences), jaxem.filtered(model, params, sequences)
+    paths = jaxem.sample_posterior(model, params, sequences, 0, 2000)
+    for dense, between, so_far, drawn in zip(oracles, pairs, filtered, paths, strict=True):
+        assert_close(between[1:], dense.between(dense.z[:-1], dense.z[1:]))
+        assert_close(so_far.covariance[-1], dense.between(dense.z, dense.z)[-1])
+        last = dense.z[-2:].ravel()
+        root = np.linalg.cholesky(dense.covariance[np.ix_(last, last)])
+        white = np.linalg.solve(root, (np.hstack(np.asarray(drawn)[-2:]) - dense.mean[last]).T)
+        assert_close(white @ white.T / 2000, np.eye(len(last)), atol=0.16)
 
 
 @pytest.mark.parametrize("settles", [True, False])

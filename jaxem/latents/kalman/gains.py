@@ -35,7 +35,8 @@ class Gains(NamedTuple):
     Attributes:
         root: (K, K) that of the filtered covariance.
         gain: (K, M) from the errors to the change in the mean.
-        reach: (M + 2K, M) from the errors to the white innovation and to the means of the sources.
+        whitener: (M, M) from the errors to the white innovation.
+        reach: (2K, M) from the errors to the means of the sources.
         back: (2K, K) from the new ξ to the sources.
         doubt: (2K, 2K) the sources' covariance, given the errors and the new ξ.
         rest: (K, K) a root of the previous ξ's part of that.
@@ -44,6 +45,7 @@ class Gains(NamedTuple):
 
     root: Array
     gain: Array
+    whitener: Array
     reach: Array
     back: Array
     doubt: Array
@@ -57,21 +59,20 @@ def advance(chain: Chain, root: Array, emission: Array, first: Array) -> Gains:
     first = jnp.expand_dims(first, (0, 1))
     noise = jnp.where(first, in_lanes(chain.initial, root), in_lanes(chain.noise, root))
     state = jnp.concatenate([jnp.where(first, 0, times(chain.dynamics, root)), noise], axis=1)
-    sources = in_lanes(jnp.eye(2 * size, dtype=root.dtype), root)
-    own_noise = in_lanes(jnp.eye(count + 3 * size, count, dtype=root.dtype), root)
-    table = jnp.concatenate([jnp.concatenate([times(emission, state), state, sources]), own_noise], axis=1)
-    known = count + size
-    coefficients, table = orthogonalize(table, known)
-    whitener, rest = table[:count, 2 * size :], table[known:]
-    responses = times(coefficients[count:, :count], whitener)
+    own_noise = in_lanes(jnp.eye(count + size, count, dtype=root.dtype), root)
+    table = jnp.concatenate([jnp.concatenate([times(emission, state), state]), own_noise], axis=1)
+    sources = in_lanes(jnp.eye(2 * size, 2 * size + count, dtype=root.dtype), root)
+    (coefficients, units), (responses, rest) = orthogonalize(table, sources)
+    whitener = units[:count, 2 * size :]
     return Gains(
-        root=coefficients[count:known, count:],
-        gain=responses[:size],
-        reach=jnp.concatenate([whitener, responses[size:]]),
-        back=coefficients[known:, count:],
+        root=coefficients[count:, count:],
+        gain=times(coefficients[count:, :count], whitener),
+        whitener=whitener,
+        reach=times(responses[:, :count], whitener),
+        back=responses[:, count:],
         doubt=times(rest, transposed(rest)),
-        rest=orthogonalize(rest[:size], size)[0],
-        log_root=log_pivots(coefficients[:, :count]),
+        rest=orthogonalize(rest[:size])[0].coefficients,
+        log_root=log_pivots(coefficients[:count, :count]),
     )
 
 
@@ -90,7 +91,7 @@ def by_row(chain: Chain, emission: Array, series: Series) -> Gains:
         root, gains = step(root, row)
         transfer = jnp.where(row[0][None, None], 0, times(chain.dynamics, transfer))
         errors = times(emission if row[1] is None else row[1], transfer)
-        white = times(gains.reach[: len(errors)], errors)
+        white = times(gains.whitener, errors)
         return (root, transfer - times(gains.gain, errors), information + times(transposed(white), white)), None
 
     entries = zeros
@@ -105,7 +106,7 @@ def by_row(chain: Chain, emission: Array, series: Series) -> Gains:
 def by_step(chain: Chain, emission: Array, length: int, *, settling: bool) -> tuple[Gains, Array | int]:
     """Return a table, (length, ...), of the gains of the first steps of any sequence with no gaps, and how many it has.
 
-    If `settling`, the work ends once the covariance has stopped changing. The rest of the table must not be read.
+    If `settling`, the work ends once the covariance has stopped changing. The rest of the table is zero.
     """
     zeros = jnp.zeros_like(chain.dynamics)
 
@@ -131,7 +132,7 @@ def by_step(chain: Chain, emission: Array, length: int, *, settling: bool) -> tu
             calm.all() & (filling.filled > _CALM_STEPS), lambda: jnp.array(False), lambda: filling.filled < length
         )
 
-    table = jax.tree.map(lambda leaf: lax.empty((length, *leaf.shape), leaf.dtype), jax.eval_shape(step, zeros, 0)[1])
+    table = jax.tree.map(lambda leaf: jnp.zeros((length, *leaf.shape), leaf.dtype), jax.eval_shape(step, zeros, 0)[1])
     return lax.while_loop(unsettled, extend, _Filling(table, jnp.int32(0), jnp.stack([zeros] * _CALM_STEPS)))[:2]
 
 
@@ -150,4 +151,4 @@ def _cross_lane(entry: Array, lane: tuple[Array, ...]) -> tuple[Array, Array]:
     noise, transfer, information = lane
     precision = jnp.eye(len(entry), dtype=entry.dtype) + entry.T @ information @ entry
     informed = entry @ eliminate(precision, lift=True).whitener.T
-    return orthogonalize(jnp.concatenate([transfer @ informed, noise], axis=1), len(entry))[0], entry
+    return orthogonalize(jnp.concatenate([transfer @ informed, noise], axis=1))[0].coefficients, entry

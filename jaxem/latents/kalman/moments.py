@@ -1,6 +1,7 @@
 """What the posterior says about a regression: its part of Q, and that part's maximum."""
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -56,12 +57,15 @@ class Moments(NamedTuple):
         return Regression(slopes[:, :states], slopes[:, states:], bias, current.covariance), noise
 
 
-def sum_rows(values: Array, weights: Array) -> tuple[Array, Array, Array]:
-    """Return the weight and the mean of rows (n, N), and the sum of their products about that mean."""
+def sum_rows(parts: Sequence[Array], weights: Array) -> tuple[Array, Array, Array]:
+    """Return the weight and the mean of rows that come in parts (n, N), and the sum of their products about it."""
     weight = weights.sum()
-    mean = values @ weights / jnp.where(weight > 0, weight, 1)
-    centred = values - mean[:, None]
-    return weight, mean, (centred * weights[None]) @ centred.T
+    means = [part @ weights / jnp.where(weight > 0, weight, 1) for part in parts]
+    centred = [part - mean[:, None] for part, mean in zip(parts, means, strict=True)]
+    # Joining the parts would copy them, and compute the products above the diagonal twice.
+    lower = [[(left * weights[None]) @ right.T for right in centred[: i + 1]] for i, left in enumerate(centred)]
+    products = jnp.block([row + [later[i].T for later in lower[i + 1 :]] for i, row in enumerate(lower)])
+    return weight, jnp.concatenate(means), products
 
 
 @functools.cache

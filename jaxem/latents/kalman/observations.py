@@ -14,6 +14,8 @@ from jaxem.linalg import LOG_2PI
 from jaxem.reduction import whole
 from jaxem.rows import Rows, tiled, untiled
 
+_BLOCK_ENTRIES, _BLOCK_ROWS = 1 << 17, 256
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
@@ -91,32 +93,41 @@ def observe(emission: Regression, noise: Factors, series: Series, *, collapse: b
         white, nothing = whitener @ deviations, jnp.zeros_like(identity)
         if not collapse:
             return Observations(white, loading, white, loading, jnp.full_like(series.weights, constant), nothing)
-        coefficients, table = orthogonalize(jnp.concatenate([loading.T, identity]), num_states)
-        values, rest = coefficients[num_states:].T @ white, table[num_states:].T @ white
-        return Observations(white, loading, values, coefficients[:num_states].T, constant - half_square(rest), nothing)
+        (reduced, _), (along, across) = orthogonalize(loading.T, identity)
+        return Observations(
+            white, loading, along.T @ white, reduced.T, constant - half_square(across.T @ white), nothing
+        )
 
-    def at_step(step: tuple[Array, Array, Array]) -> Observations:
-        deviations, missing, weights = step
-        seen, count = ~missing.all(0), series.gaps
+    def in_block(block: tuple[Array, Array, Array]) -> Observations:
+        deviations, missing, weights = block
+        seen = ~missing.all(0)
         # A missing entry could be anything, so the whitened row says nothing along that entry's direction.
-        places = missing[None] & (jnp.cumsum(missing, 0)[None] == jnp.arange(1, count + 1)[:, None, None])
+        places = missing[None] & (jnp.cumsum(missing, 0)[None] == jnp.arange(1, series.gaps + 1)[:, None, None])
         directions = jnp.einsum("ed,gdc->gec", whitener, places.astype(whitener.dtype))
         white = (whitener @ jnp.where(missing, 0, deviations))[None]
-        coefficients, table = orthogonalize(jnp.concatenate([directions, in_lanes(loading.T, white), white]), count)
-        rest = jnp.where(seen, constant + 0.5 * LOG_2PI * missing.sum(0) - log_pivots(coefficients), 0)
-        directions, table = table[:count], jnp.where(seen[None, None], table[count:], 0)
-        unseen = jnp.einsum("gic,gjc->ij", directions * weights[None, None], directions)
-        reduced = table
+        (lengths, directions), (_, table) = orthogonalize(
+            directions, jnp.concatenate([in_lanes(loading.T, white), white])
+        )
+        rest = jnp.where(seen, constant + 0.5 * LOG_2PI * missing.sum(0) - log_pivots(lengths), 0)
+        table = jnp.where(seen[None, None], table, 0)
+        unseen = jnp.einsum("gic,gjc->ij", directions * weights[0][None, None], directions)
+        values, emission = table[-1], table[:-1]
         if collapse:
-            reduced, residuals = orthogonalize(table, num_states)
-            rest -= half_square(residuals[-1])
-        return Observations(table[-1], transposed(table[:-1]), reduced[-1], transposed(reduced[:-1]), rest, unseen)
+            (emission, _), ((values,), (residuals,)) = orthogonalize(table[:-1], table[-1:])
+            rest -= half_square(residuals)
+        return Observations(table[-1], transposed(table[:-1]), values, transposed(emission), rest, unseen)
 
-    steps = series.tiled(deviations), series.tiled(series.missing), series.seen_weights.reshape(series.steps.shape)
-    found = lax.map(jax.checkpoint(at_step, prevent_cse=False), steps)
-    return found._replace(
-        white=untiled(found.white),
-        values=untiled(found.values),
-        constant=found.constant.ravel(),
-        unseen=found.unseen.sum(0),
+    def by_step(blocks: Array) -> Array:
+        return jnp.moveaxis(blocks.reshape(*blocks.shape[:-1], -1, count), -2, 1).reshape(
+            length, *blocks.shape[1:-1], count
+        )
+
+    # The rows are independent here, so a block takes as many steps as the cache holds.
+    (length, count), entries = series.steps.shape, (series.gaps + num_states) * num_outcomes
+    most = max(min(_BLOCK_ENTRIES // entries, _BLOCK_ROWS) // count, 1)
+    width = count * max(steps for steps in range(1, most + 1) if length % steps == 0)
+    blocks = tuple(tiled(each, width) for each in (deviations, series.missing, series.seen_weights[None]))
+    white, loadings, values, emissions, constants, unseen = lax.map(jax.checkpoint(in_block, prevent_cse=False), blocks)
+    return Observations(
+        untiled(white), by_step(loadings), untiled(values), by_step(emissions), constants.ravel(), unseen.sum(0)
     )

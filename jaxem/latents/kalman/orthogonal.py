@@ -1,7 +1,6 @@
 """Orthogonalizing the rows of a table, either one (R, W) or one for each lane (R, W, C)."""
 
-import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,63 +8,68 @@ from jax import Array, lax
 
 from jaxem.latents.kalman.algebra import padded, safe_rsqrt, times, transposed
 
-# So many rows are orthogonalized one by one. A matrix product then takes them out of all others.
-_PANEL = 8
+# In a table of so many entries, rows are orthogonalized a panel at a time, and matrix products do the rest.
+_LEAST_FOR_PANELS, _PANEL = 1 << 15, 8
 
 
-def orthogonalize(table: Array, count: int) -> tuple[Array, Array]:
-    """Make the first `count` rows orthonormal, and take them out of all later rows, by modified Gram-Schmidt.
+class Split(NamedTuple):
+    """Rows as `coefficients @ vectors`, or as `coefficients @ units + vectors` for the units of other rows."""
 
-    Returns each row's coefficients on them, (R, count), which are lower triangular, and the new table.
+    coefficients: Array
+    vectors: Array
+
+
+def orthogonalize(rows: Array, others: Array | None = None) -> tuple[Split, Split]:
+    """Make the rows orthonormal, and take them out of the `others`, by modified Gram-Schmidt.
+
+    The coefficients of the rows themselves are lower triangular. The others cost nothing unless they are read.
     """
-    if count <= 2 * _PANEL:
-        return _row_by_row(table, count)
-    by_panels = functools.partial(_by_panels, count=count)
-    return by_panels(table) if table.ndim == 2 else jax.vmap(by_panels, -1, -1)(table)
+    others = rows[:0] if others is None else others
+    if len(rows) <= 2 * _PANEL or rows.size + others.size < _LEAST_FOR_PANELS:
+        return _row_by_row(rows, others)
+    return _by_panels(rows, others) if rows.ndim == 2 else jax.vmap(_by_panels, -1, -1)(rows, others)
 
 
-def _row_by_row(table: Array, count: int) -> tuple[Array, Array]:
-    rows = jnp.expand_dims(jnp.arange(len(table)), range(1, table.ndim - 1))
+def _row_by_row(rows: Array, others: Array) -> tuple[Split, Split]:
+    places = jnp.expand_dims(jnp.arange(len(rows)), range(1, rows.ndim - 1))
 
     # The row is carried, since slicing it inside the loops that use it makes them 30 times slower.
-    def clear(carry: tuple[Array, Array], j: Array) -> tuple[tuple[Array, Array], Any]:
-        table, row = carry
-        products = times(table, row)
+    def clear(carry: tuple[Array, Array, Array], j: Array) -> tuple[tuple[Array, Array, Array], Any]:
+        row, rows, others = carry
+        products = times(rows, row)
         scale = safe_rsqrt(lax.dynamic_index_in_dim(products, j))
-        coefficients, unit = jnp.where(rows >= j, products * scale, 0), row * scale
-        table -= coefficients[:, None] * unit[None]
-        return (table, lax.dynamic_index_in_dim(table, j + 1, keepdims=False)), (coefficients, unit)
+        own, unit = jnp.where(places >= j, products * scale, 0), row * scale
+        theirs = times(others, unit)
+        rows, others = rows - own[:, None] * unit[None], others - theirs[:, None] * unit[None]
+        return (lax.dynamic_index_in_dim(rows, j + 1, keepdims=False), rows, others), (own, unit, theirs)
 
-    (table, _), (coefficients, units) = lax.scan(clear, (table, table[0]), jnp.arange(count))
-    return transposed(coefficients), jnp.concatenate([units, table[count:]])
+    (_, _, others), (own, units, theirs) = lax.scan(clear, (rows[0], rows, others), jnp.arange(len(rows)))
+    return Split(transposed(own), units), Split(transposed(theirs), others)
 
 
-def _by_panels(table: Array, count: int) -> tuple[Array, Array]:
-    size, tops = len(table), jnp.arange(0, count, _PANEL)
-    table = padded(table, max(size, len(tops) * _PANEL), table.shape[1])
-    rows, identity = jnp.arange(len(table))[:, None], jnp.eye(_PANEL, dtype=table.dtype)
+def _by_panels(rows: Array, others: Array) -> tuple[Split, Split]:
+    count, tops = len(rows), jnp.arange(0, len(rows), _PANEL)
+    places = jnp.arange(len(tops) * _PANEL)[:, None]
 
-    def clear(table: Array, top: Array) -> tuple[Array, tuple[Array, Array]]:
-        panel = jnp.where(top + rows[:_PANEL] < count, lax.dynamic_slice_in_dim(table, top, _PANEL), 0)
-        own, units = _row_by_row(panel, _PANEL)
-        # Taking the units out in turn, which bears their rounding, solves with the lower half of their products.
+    def clear(carry: tuple[Array, Array], top: Array) -> tuple[tuple[Array, Array], Any]:
+        rows, others = carry
+        inside, units = _row_by_row(lax.dynamic_slice_in_dim(rows, top, _PANEL), rows[:0])[0]
+        # Rounding leaves the units overlapping. To take them out in turn is to solve with those overlaps.
         overlaps = -jnp.tril(units @ units.T, -1)
-        solver = identity + overlaps
+        duals = units + overlaps @ units
         for _ in range(_PANEL.bit_length() - 2):
             overlaps @= overlaps
-            solver += solver @ overlaps
-        coefficients = jnp.where(rows >= top, table @ (solver @ units).T, 0)
-        inside = (rows >= top) & (rows < jnp.minimum(top + _PANEL, count))
-        found = jnp.where(inside, lax.dynamic_update_slice_in_dim(coefficients, own, top, 0), coefficients)
-        return table - coefficients @ units, (found.T, units)
+            duals += overlaps @ duals
+        own, theirs = jnp.where(places >= top, rows @ duals.T, 0), others @ duals.T
+        own = lax.dynamic_update_slice_in_dim(own, inside, top, 0)
+        return (rows - own @ units, others - theirs @ units), (own.T, units, theirs.T)
 
-    table, found = lax.scan(clear, table, tops)
-    coefficients, units = (each.reshape(-1, each.shape[-1])[:count] for each in found)
-    return coefficients.T[:size], jnp.concatenate([units, table[count:size]])
+    (_, others), found = lax.scan(clear, (padded(rows, len(places), rows.shape[1]), others), tops)
+    own, units, theirs = (each.reshape(len(places), each.shape[2])[:count] for each in found)
+    return Split(own.T[:count], units), Split(theirs.T, others)
 
 
 def log_pivots(coefficients: Array) -> Array:
     """Return the sum of the logarithms of the diagonal entries that are not zero."""
-    size = coefficients.shape[1]
-    pivots = coefficients[jnp.arange(size), jnp.arange(size)]
-    return jnp.log(jnp.where(pivots == 0, 1, pivots)).sum(0)
+    pivots = jnp.diagonal(coefficients)
+    return jnp.log(jnp.where(pivots == 0, 1, pivots)).sum(-1)

@@ -133,7 +133,7 @@ def expected(run: Pass) -> Inferred:
 
     def sums(parts: list[Array], weights: Array, spread: Array) -> tuple[Array, Array, Array, Array]:
         """Sum rows of the regressors, if there are any, and of the white noise, without and with the spread."""
-        weight, mean, products = sum_rows(jnp.concatenate(parts), weights)
+        weight, mean, products = sum_rows(parts, weights)
         uncertain = np.r_[: len(spread) - len(parts[-1]), regressors : regressors + len(parts[-1])]
         places, uncertain = identity[:, uncertain[0] :][:, : len(mean)], identity[:, uncertain]
         products = places @ products @ places.T

@@ -99,17 +99,16 @@ class Schedule(NamedTuple):
 
 
 class Filtered(NamedTuple):
-    """Given the steps so far: each row's log-likelihood, (N,), and as tiles its state's mean and its errors."""
+    """Given the steps so far: each row's log-likelihood, (N,), and the means of its state and its sources, as tiles."""
 
     log_evidence: Array
     means: Array
-    errors: Array
+    sources: Array
 
 
 def filter_means(system: System, observations: Observations, schedule: Schedule) -> Filtered:
     """Run the filter's means forward."""
-    series, count = schedule.series, len(observations.values)
-    initial, dynamics, _ = system
+    series, (initial, dynamics, _) = schedule.series, system
 
     def step(mean: Array, gains: Gains, row: PyTree) -> tuple[Array, tuple[Array, Array]]:
         first, drive, values, emission = row
@@ -120,7 +119,7 @@ def filter_means(system: System, observations: Observations, schedule: Schedule)
 
     def finish(gains: Gains, _: PyTree, results: tuple[Array, Array]) -> Filtered:
         mean, errors = results
-        return Filtered(-half_square(times(gains.reach[:count], errors)) - gains.log_root, mean, errors)
+        return Filtered(-half_square(times(gains.whitener, errors)) - gains.log_root, mean, times(gains.reach, errors))
 
     (length, num_lanes), emissions = series.steps.shape, observations.emission if series.gaps else None
     drives = (
@@ -138,22 +137,22 @@ def smooth_means(schedule: Schedule, filtered: Filtered, draws: Array | None = N
 
     With standard normal `draws`, (L + 1, K, C), the states are a path from the posterior.
     """
-    size, count = filtered.means.shape[1], filtered.errors.shape[1]
+    size = filtered.means.shape[1]
 
     def step(white: Array, gains: Gains, row: PyTree) -> tuple[Array, Array]:
-        padding, _, errors, draw = row
-        before = times(gains.reach[count : count + size], errors) + times(gains.back[:size], white)
+        padding, _, source, _, draw = row
+        before = source + times(gains.back[:size], white)
         # Padding may have had another row's gains.
         if draw is None:
             return jnp.where(padding[None], 0, before), white
         return jnp.where(padding[None], draw, before + times(gains.rest, draw)), white
 
     def finish(gains: Gains, row: PyTree, white: Array) -> tuple[Array, Array]:
-        _, mean, errors, _ = row
-        return mean + times(gains.root, white), times(gains.reach[-size:], errors) + times(gains.back[size:], white)
+        _, mean, _, noise, _ = row
+        return mean + times(gains.root, white), noise + times(gains.back[size:], white)
 
     last, draws = (jnp.zeros_like(filtered.means[0]), None) if draws is None else (draws[0], draws[1:])
-    rows = schedule.series.padding, filtered.means, filtered.errors, draws
+    rows = schedule.series.padding, filtered.means, filtered.sources[:, :size], filtered.sources[:, size:], draws
     states, noises = schedule.sweep(step, finish, last, rows, reverse=True)
     return untiled(states), untiled(noises)
 

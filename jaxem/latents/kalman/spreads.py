@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxem import trees
-from jaxem.latents.kalman.algebra import times, transposed
+from jaxem.latents.kalman.algebra import padded, times, transposed
 from jaxem.latents.kalman.gains import Gains
 from jaxem.latents.kalman.smoothing import Schedule, preceding, sandwiched, smooth_covariances
 
@@ -40,41 +40,48 @@ def sum_spreads(schedule: Schedule, loading: Array) -> Spreads:
 def _over_table(schedule: Schedule, distinct: Array | int, loading: Array) -> Spreads:
     """The way back is linear, so it can carry the sum over all sequences that reach a step.
 
-    A sequence that is longer than the table has settled in its middle, which then counts several times.
+    Once the gains have settled, it is a series in the powers of one matrix, which vanish within a cut sequence's table.
     """
     series, (length, size) = schedule.series, schedule.gains.root.shape[:2]
-    counts = jnp.zeros(length + 1, series.weights.dtype).at[series.steps.ravel()].add(series.weights, mode="drop")[:-1]
-    identity, indices = jnp.eye(size, dtype=counts.dtype), jnp.arange(length)
+    steps, weights, identity = series.steps.ravel(), series.weights, jnp.eye(size, dtype=series.weights.dtype)
+    # The weight of the sequences that reach each step, of those that end there, and of all rows from there on.
+    reaching = padded(jnp.zeros(length, weights.dtype).at[steps].add(weights, mode="drop"), 2 * length)
+    ending = -jnp.diff(reaching, append=0)
+    remaining = lax.cumsum(reaching, reverse=True) + jnp.where(steps >= length, weights, 0).sum()
 
-    def step(later: Array, row: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-        gains, count, ending = schedule.at(row[0]), *row[1:]
-        # The sequences that end here know nothing more of ξ.
-        covariance = later + ending * identity
-        return sandwiched(gains.back[:size], covariance) + count * gains.doubt[:size, :size], covariance
+    settled = schedule.at(jnp.asarray(distinct - 1))
+    powers = _powers(settled.back[:size], length)
 
-    def go_back(counts: Array) -> Array:
-        return lax.scan(step, jnp.zeros_like(identity), (indices, counts, -jnp.diff(counts, append=0)), reverse=True)[1]
-
-    if series.cut:
-        covariances, single = jax.vmap(go_back)(jnp.stack([counts, jnp.ones_like(counts)]))
-        extra = jnp.where(series.steps.ravel() >= length, series.weights, 0).sum()
-        covariances = covariances.at[length // 2].add(extra * single[length // 2])
-        counts = counts.at[length // 2].add(extra)
-    else:
-        covariances = go_back(counts)
-    # The steps that share the last gains are summed first.
-    later = (indices >= distinct).astype(counts.dtype)
-    covariances, counts = (each.at[distinct - 1].add(jnp.tensordot(later, each, 1)) for each in (covariances, counts))
-
-    def at_step(index: Array) -> Spreads:
-        before, weights = schedule.at(jnp.maximum(index - 1, 0)).root, jnp.stack([index == 0, index > 0, True])
-        gains, before, covariance = jax.tree.map(
-            lambda leaf: leaf[..., None], (schedule.at(index), before, covariances[index])
+    def summed(of_ends: Array, of_steps: Array) -> Array:
+        of_ends, of_steps = (
+            lax.dynamic_slice_in_dim(each, distinct - 1, length)[:, None, None] for each in (of_ends, of_steps[1:])
         )
-        return _spreads(gains, before, covariance, counts[index], loading, weights[:, None].astype(counts.dtype))
+        return jnp.einsum("lik,ljk->ij", of_ends * powers + of_steps * (powers @ settled.doubt[:size, :size]), powers)
 
-    zeros = trees.zeros_like(jax.eval_shape(at_step, 0))
-    return lax.fori_loop(0, distinct, lambda index, sums: jax.tree.map(jnp.add, sums, at_step(index)), zeros)
+    everything = summed(reaching, remaining)
+
+    def go_back(done: Array, carry: tuple[Array, Spreads]) -> tuple[Array, Spreads]:
+        index, (covariance, sums) = distinct - 1 - done, carry
+        gains, previous = schedule.at(index), jnp.maximum(index - 1, 0)
+        total, count = trees.select(done == 0, (everything, remaining[index]), (covariance, reaching[index]))
+        own, before, total = jax.tree.map(lambda leaf: leaf[..., None], (gains, schedule.at(previous).root, total))
+        shares = jnp.stack([index == 0, index > 0, True]).astype(weights.dtype)[:, None]
+        covariance = sandwiched(gains.back[:size], covariance) + reaching[index] * gains.doubt[:size, :size]
+        # The sequences that end at a step know nothing more of its ξ.
+        return covariance + ending[previous] * identity, jax.tree.map(
+            jnp.add, sums, _spreads(own, before, total, count, loading, shares)
+        )
+
+    zeros = Spreads(*(jnp.zeros((n, n), weights.dtype) for n in (size, 2 * size, size + len(loading))))
+    return lax.fori_loop(0, distinct, go_back, (summed(ending, reaching), zeros))[1]
+
+
+def _powers(matrix: Array, count: int) -> Array:
+    """Return the first powers, (count, K, K), from the identity on."""
+    powers = jnp.eye(len(matrix), dtype=matrix.dtype)[None]
+    while len(powers) < count:
+        powers, matrix = jnp.concatenate([powers, powers[: count - len(powers)] @ matrix]), matrix @ matrix
+    return powers
 
 
 def _spreads(
