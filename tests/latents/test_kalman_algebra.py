@@ -31,7 +31,7 @@ def test_panels_orthogonalize_rows_that_are_nearly_or_wholly_dependent(rng):
 
 
 def test_panels_eliminate_a_singular_covariance(rng):
-    root = np.tril(rng.normal(size=(71, 71))) / 20 + np.eye(71)
+    root = np.tril(rng.normal(size=(70, 70))) / 20 + np.eye(70)
     root[40] = root[:, 40] = 0
     factors = eliminate((root @ root.T).astype(np.float32))
     assert_close(factors.root, root)

@@ -193,9 +193,12 @@ def test_integrator_chain_stays_positive_definite(rng):
 
 def test_rounding_that_lingers_in_the_states_is_no_decrease(rng):
     for _ in range(3):
-        result = quiet_fit(linear_gaussian_ssm(2), 1.03 ** np.arange(300) + rng.normal(size=300))
+        noise = rng.normal(size=300)
+        result = quiet_fit(linear_gaussian_ssm(2), 1.03 ** np.arange(300) + noise)
         assert result.converged
-        assert result.params["emission_covariance"].item() == pytest.approx(1, abs=0.3)
+        # The spare state can be the noise, so the outcomes' own is not identified.
+        assert result.log_likelihood == pytest.approx(stats.norm.logpdf(noise).sum(), abs=6)
+        assert np.linalg.eigvals(np.asarray(result.params["dynamics"])).real.max() == pytest.approx(1.03, abs=2e-5)
 
 
 def test_a_diffuse_trend_far_from_zero_with_a_singular_noise(rng):
@@ -274,3 +277,31 @@ def test_a_wrong_system_is_refused(change, message):
     model = state_space(lambda params: local_level(params) | change)
     with pytest.raises(ValueError, match=message):
         jaxem.log_likelihood(model, {"level": 1.0, "noise": 1.0}, np.zeros(5))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("missing", [0, 0.3])
+def test_standard_errors_against_a_finite_difference_hessian(rng, missing):
+    params = random_system(rng, 1, 2) | {"emission": np.array([[1.0], [-2.0]])}
+    sequences = np.stack([simulate(rng, params, 40) for _ in range(4)])
+    sequences[rng.random(sequences.shape) < missing] = np.nan
+    model, fixed = linear_gaussian_ssm(1), ("initial_covariance", "dynamics_covariance", "dynamics_bias")
+    fit = jaxem.fit(model, sequences, params, fixed=fixed)
+    best = jax.tree.map(lambda leaf: np.asarray(leaf, float), fit.params)
+    entries = [(name, index) for name in best if name not in fixed for index in np.ndindex(best[name].shape)]
+    entries.remove(("emission_covariance", (0, 1)))
+
+    def log_likelihood(shifts):
+        moved = jax.tree.map(np.copy, best)
+        for (name, index), shift in zip(entries, shifts, strict=True):
+            moved[name][index] += shift
+        moved["emission_covariance"][0, 1] = moved["emission_covariance"][1, 0]
+        return sum(Dense(moved, y).log_likelihood for y in sequences)
+
+    steps, hessian = 1e-3 * np.eye(len(entries)), np.zeros((len(entries),) * 2)
+    for i, j in zip(*np.triu_indices(len(entries)), strict=True):
+        corners = [a * b * log_likelihood(a * steps[i] + b * steps[j]) for a in (-1, 1) for b in (-1, 1)]
+        hessian[i, j] = hessian[j, i] = sum(corners) / 4e-6
+    found = jaxem.standard_errors(model, fit.params, sequences, fixed=fixed)
+    expected = np.sqrt(np.diag(np.linalg.inv(-hessian)))
+    assert_close(np.array([found[name][index] for name, index in entries]), expected, rtol=2e-3)

@@ -95,7 +95,9 @@ def eliminate(covariance: Array, *, lift: bool = False) -> Factors:
 def _eliminate(covariance: Array, lift: bool) -> Factors:
     size, eps = len(covariance), jnp.finfo(covariance.dtype).eps
     height = -(-size // -(-size // _PANEL))
-    identity, tops = jnp.eye(size, dtype=covariance.dtype), jnp.arange(0, size, height)
+    if size % height:
+        return _eliminate(padded(covariance, *[size + -size % height] * 2), lift).leading(size)
+    identity = jnp.eye(size, dtype=covariance.dtype)
     deviations = jnp.sqrt(jnp.abs(lax.stop_gradient(jnp.diagonal(covariance))))
 
     def judge(pivots: Array, inverse: Array) -> tuple[Array, Array]:
@@ -117,13 +119,13 @@ def _eliminate(covariance: Array, lift: bool) -> Factors:
 
     def clear_panel(table: Array, top: Array) -> tuple[Array, Array]:
         panel, shares = reduce_panel(lax.dynamic_slice_in_dim(table, top, height), top)
-        return table - (panel[:, : len(table)] * shares).T @ panel, panel
+        return table - (panel[:, :size] * shares).T @ panel, panel
 
     table = jnp.concatenate([covariance, identity], axis=1)
     if height == size:
         table = reduce_panel(table, 0)[0]
     else:
-        table = lax.scan(clear_panel, padded(table, len(tops) * height, 2 * size), tops)[1].reshape(-1, 2 * size)[:size]
+        table = lax.scan(clear_panel, table, jnp.arange(0, size, height))[1].reshape(table.shape)
     pivots, sizes = judge(jnp.diagonal(table), table[:, size:])
     unit = jnp.tril(table[:, :size].T * safe_rsqrt(pivots)[None] ** 2, -1) + identity
     return Factors(unit, table[:, size:], pivots, sizes)
