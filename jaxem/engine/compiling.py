@@ -2,12 +2,11 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jaxem.tracing import full_precision
 
@@ -43,10 +42,9 @@ def _jitted(
     return jax.jit(full_precision(function), static_argnums=static, compiler_options=options or None)
 
 
-def is_new(arguments: Any, *static: Any) -> bool:
-    """Guess whether a call is the first of its shapes. A wrong guess must cost only time."""
-    leaves, structure = jax.tree.flatten(arguments)
-    signature = hash((structure, *map(jnp.shape, leaves), *static))
+def is_new(*traits: Hashable) -> bool:
+    """Guess whether a call is the first with these traits. A wrong guess must cost only time."""
+    signature = hash(traits)
     known = signature in _met
     _met.add(signature)
     return not known

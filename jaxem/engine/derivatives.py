@@ -92,7 +92,7 @@ def _find_maximum(
         search, _, _, count, _ = carry
         search, best = _finish(problem, settings, search, observe)
         result = searching.describe(problem, best, search.starts)
-        again = searching.may_be_saddle(result.status, result.duplicated, result.objective, search.floor)
+        again = searching.may_be_saddle(result, search.floor)
         again &= count < searching.MAX_ESCAPES
         reopened = functools.partial(searching.escape, problem, settings, search, best, key, count)
         return shortcut(~again, lambda: search, reopened), best, result, count + 1, again

@@ -6,7 +6,7 @@ import functools
 import math
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +29,8 @@ from jaxem.engine.search import Search
 from jaxem.engine.starts import nth
 from jaxem.engine.steering import Settings
 from jaxem.form import Params
+
+USUAL_STEPS = 1000
 
 _STRETCH_SECONDS = 0.25
 _QUIET_SECONDS = 2.0
@@ -69,20 +71,25 @@ def trace(problem: Problem, settings: Settings, search: Search) -> Iterator[jax.
     yield _concluding(problem).trace(problem, search, _is_first(search, 0))
 
 
+class _Conclusion(NamedTuple):
+    """A result with all pages of its history, that history as most fits want it, and whether it may be a saddle."""
+
+    result: Result
+    usual_history: Array
+    doubtful: Array
+
+
 class _Job:
     """A search in progress. Its problem may gain a fallback."""
 
     def __init__(self, problem: Problem, settings: Settings, search: Search, key: Array, *, stepwise: bool) -> None:
         self.problem, self.search, self.escapes = problem, search, 0
         self._settings, self._key, self._stepwise = settings, key, stepwise
-        self._conclusion: Result | None = None
+        self._conclusion: _Conclusion | None = None
+        self.running = True
         size = sum(leaf.size for leaf in jax.tree.leaves(search.run.candidate))
         # The first stretch is a guess from the work of a step. It lets a small fit finish in one.
         self._budget = 1 if stepwise else max(min(int(2e7 / (problem.rows.size * size)), _FIRST_STEPS), 1)
-
-    @property
-    def running(self) -> bool:
-        return int(self.search.run.status) == RUNNING
 
     def stretch(self) -> None:
         """Take some steps, and choose how many to take next."""
@@ -91,6 +98,7 @@ class _Job:
         if budget == _FIRST_STEPS:
             # The fit is small and likely over, so the device need not wait to be asked for its result.
             self._conclude()
+        self.running = int(self.search.run.status) == RUNNING
         # Processes that share the rows must stop at the same steps, which their clocks would not agree on.
         if self.running and not self._stepwise and jax.process_count() == 1:
             self._budget = int(np.clip(budget * _STRETCH_SECONDS / (time.perf_counter() - began), 1, 64 * budget))
@@ -106,9 +114,7 @@ class _Job:
 
     def escape(self) -> bool:
         """Reopen the search if it may have ended at a saddle, and say whether it did."""
-        result = self._conclude()
-        ending: Any = map(np.asarray, (result.status, result.duplicated, result.objective, self.search.floor))
-        if self.escapes == searching.MAX_ESCAPES or not searching.may_be_saddle(*ending):
+        if self.escapes == searching.MAX_ESCAPES or not self._conclude().doubtful:
             return False
         reopen = compiled(_escape, outermost=True, level=_level(self.problem, 0))
         self.search = reopen(self.problem, self._settings, self.search, self._key, self.escapes)
@@ -117,12 +123,13 @@ class _Job:
 
     def result(self) -> Result:
         """Return the result so far, or say why there is none."""
-        result = self._conclude()
-        history = np.asarray(result.history)
-        if not np.isfinite(history[0]):
+        result, usual_history, _ = self._conclude()
+        if int(result.status) == Status.NOT_FINITE and not np.isfinite(np.asarray(result.history)[0]):
             start = nth(self.search.starts, 0)
             refuse_start(self.problem, start, row_evidence(self.problem, start))
-        changes = {"history": jax.device_put(history[: int(self._settings.max_steps) + 1])}
+        changes, length = {"history": usual_history}, int(self._settings.max_steps) + 1
+        if length != len(usual_history):
+            changes["history"] = jax.device_put(np.asarray(result.history)[:length])
         if math.isnan(result.log_likelihood):
             changes["log_likelihood"] = total_evidence(self.problem, result.params)
         if int(result.status) == RUNNING:
@@ -138,7 +145,7 @@ class _Job:
         self.search, self._conclusion = ahead, None
         return budget
 
-    def _conclude(self) -> Result:
+    def _conclude(self) -> _Conclusion:
         if self._conclusion is None:
             first = _is_first(self.search, self.escapes)
             self._conclusion = _concluding(self.problem)(self.problem, self.search, first)
@@ -189,10 +196,11 @@ def _proceed(problem: Problem, settings: Settings, search: Search, budget: int) 
     return searching.proceed(problem, settings, search, budget, observe), failed[...]
 
 
-def _conclude(problem: Problem, search: Search, first: bool) -> Result:
+def _conclude(problem: Problem, search: Search, first: bool) -> _Conclusion:
     """The `first` run has no other to be compared with."""
     best = searching.outcome(search.run, search.history, search.number) if first else searching.winner(problem, search)
-    return searching.describe(problem, best, search.starts)
+    result = searching.describe(problem, best, search.starts)
+    return _Conclusion(result, result.history[: USUAL_STEPS + 1], searching.may_be_saddle(result, search.floor))
 
 
 def _escape(problem: Problem, settings: Settings, search: Search, key: Array, attempt: int) -> Search:

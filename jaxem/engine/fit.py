@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections.abc import Hashable
 from numbers import Real
 from typing import Any
 
@@ -43,7 +44,7 @@ def fit(
     fixed: Any = (),
     optimizer: optax.GradientTransformation | None = None,
     optimizer_steps: int = 10,
-    max_steps: int = 1000,
+    max_steps: int = eager.USUAL_STEPS,
     tol: float | Array | None = None,
     accelerate: bool = True,
     restarts: int = 1,
@@ -100,7 +101,7 @@ def fit(
     problem = dataclasses.replace(problem, guarded=traced)
     begin = compiled(_begin, 5, 6, 7, outermost=not traced, level=None if problem.is_large else 1)
     arguments = problem, settings, given, optimizer_state, seed, complete, restarts, capacity
-    if not traced and is_new(arguments, problem.model, problem.space.held, optimizer, settings.accelerate, restarts):
+    if not traced and is_new(*_traits(problem), settings.textbook, settings.accelerate, complete, restarts):
         _compile_together(begin.trace(*arguments), arguments)
     derived, state, probe = begin(*arguments)
     problem = derived.with_data_of(problem)
@@ -128,6 +129,13 @@ def _settings(problem: Problem, max_steps: int, tol: Any, accelerate: bool) -> S
             raise ValueError(f"tol must be a number that is not negative, but it is {tol!r}.")
         textbook, tol = float(tol) == 0, dtype.type(tol)
     return Settings(int(max_steps), tol, textbook, bool(accelerate) and not textbook)
+
+
+def _traits(problem: Problem) -> tuple[Hashable, ...]:
+    """Return most of what decides a problem's programs."""
+    rows = problem.rows
+    shape = jax.tree.structure(problem), rows.size, rows.num_columns, rows.dtype, rows.gaps
+    return problem.model, problem.space.held, problem.optimizer, *shape
 
 
 def _compile_together(beginning: jax.stages.Traced, arguments: tuple[Any, ...]) -> None:

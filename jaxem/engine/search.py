@@ -117,9 +117,9 @@ def winner(problem: Problem, search: Search) -> Outcome:
     return trees.select(better, new, old._replace(status=jnp.where(undecided, jnp.int32(Status.STALLED), old.status)))
 
 
-def may_be_saddle(status: Array, duplicated: Array, objective: Array, floor: Array) -> Array:
+def may_be_saddle(result: Result, floor: Array) -> Array:
     """Tell whether a search converged with identical components, at a point that it has not yet tried to leave."""
-    return (status == Status.CONVERGED) & duplicated.any() & (objective > floor)
+    return result.converged & result.duplicated.any() & (result.objective > floor)
 
 
 def escape(
