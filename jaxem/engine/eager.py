@@ -9,19 +9,17 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from tqdm import tqdm
 
-from jaxem import trees
 from jaxem.archive import FilePath
 from jaxem.engine import paths
 from jaxem.engine import search as searching
 from jaxem.engine.checkpoints import Checkpoints
 from jaxem.engine.checks import refuse_start
 from jaxem.engine.compiling import compiled
-from jaxem.engine.driver import RUNNING, Run
+from jaxem.engine.driver import RUNNING
 from jaxem.engine.inference import row_evidence, total_evidence
 from jaxem.engine.problem import Problem
 from jaxem.engine.result import Callback, Progress, Result, Status
@@ -185,15 +183,9 @@ def _concluding(problem: Problem) -> Any:
 
 
 def _proceed(problem: Problem, settings: Settings, search: Search, budget: int) -> tuple[Search, Array | None]:
-    """Also say whether the fast path failed. The search may not show it, since a failed run gives way to the next."""
-    if not paths.can_fail(problem):
-        return searching.proceed(problem, settings, search, budget), None
-    failed = jax.new_ref(jnp.array(False))
-
-    def observe(problem: Problem, run: Run) -> None:
-        failed[...] |= (run.status == Status.NOT_FINITE) | trees.has_nan(run.point.successor)
-
-    return searching.proceed(problem, settings, search, budget, observe), failed[...]
+    """Also say whether the fast path failed, if it can."""
+    search = searching.proceed(problem, settings, search, budget)
+    return search, searching.is_spoiled(problem, search.run) if paths.can_fail(problem) else None
 
 
 def _conclude(problem: Problem, search: Search, first: bool) -> _Conclusion:

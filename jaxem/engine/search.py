@@ -14,6 +14,7 @@ from jaxem.engine.ascent import OptimizerState
 from jaxem.engine.averaging import Average
 from jaxem.engine.driver import RUNNING, Point, Run
 from jaxem.engine.expectation import ends_on_fast_path
+from jaxem.engine.paths import can_fail
 from jaxem.engine.problem import Problem
 from jaxem.engine.result import Result, Status
 from jaxem.engine.scoring import scores_of
@@ -75,10 +76,11 @@ def begin(
 def proceed(
     problem: Problem, settings: Settings, search: Search, budget: Array | int, observe: Observer | None = None
 ) -> Search:
-    """Take up to `budget` steps. The search is over when its run is no longer `RUNNING`."""
+    """Take up to `budget` steps. The search is over when its run is no longer `RUNNING`, or `is_spoiled`."""
 
     def going(carry: tuple[Search, Array]) -> Array:
-        return (carry[0].run.status == RUNNING) & (carry[1] > 0)
+        search, budget = carry
+        return (search.run.status == RUNNING) & (budget > 0) & ~is_spoiled(problem, search.run)
 
     def step(carry: tuple[Search, Array]) -> tuple[Search, Array]:
         search, budget = carry
@@ -90,11 +92,18 @@ def proceed(
 
     def finish_run(carry: tuple[Search, Array]) -> tuple[Search, Array]:
         search, budget = lax.while_loop(going, step, carry)
-        more = (search.run.status != RUNNING) & (search.number + 1 < search.num_runs)
+        more = (search.run.status != RUNNING) & (search.number + 1 < search.num_runs) & ~is_spoiled(problem, search.run)
         return trees.select(more, _next_run(problem, settings, search), search), budget
 
     carry = (search, jnp.asarray(budget, jnp.int32))
     return lax.while_loop(going, step if search.num_runs == 1 else finish_run, carry)[0]
+
+
+def is_spoiled(problem: Problem, run: Run) -> Array:
+    """Tell whether the fast path has failed with no fallback, so that the last steps must be taken again."""
+    if not can_fail(problem):
+        return jnp.array(False)
+    return (run.status == Status.NOT_FINITE) | trees.has_nan(run.point.successor)
 
 
 def outcome(run: Run, history: Array, index: Array) -> Outcome:

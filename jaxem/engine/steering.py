@@ -89,14 +89,15 @@ def steer(problem: Problem, settings: Settings, course: Course, params: Params, 
         course = course._replace(slope=new, watch=course.watch._replace(distance=jnp.where(arrived, 0, distance)))
         return Verdict(accepted, course, update.params, arrived & ~on_edge & ~first, jnp.array(False))
 
+    movable, inward = chart.movable, chart.inward
     # An entry that has reached a boundary has left the coordinates.
-    old = jax.tree.map(lambda vector: jnp.where(chart.movable, vector, 0), old)
+    old = jax.tree.map(lambda vector: jnp.where(movable, vector, 0), old)
     pilot, concave = acceleration.learn(course.pilot, old, new, ~first, course.leaping, accepted)
-    to_maximum = jnp.where(chart.movable, quasi_newton.direction(pilot.memory, new), 0)
+    to_maximum = jnp.where(movable, quasi_newton.direction(pilot.memory, new), 0)
     distance = stopping.distance_to_go(new, to_maximum)
     distance = jnp.maximum(distance, jnp.where(update.stuck, 0, jnp.sqrt(update.slack)))
     # A tiny probability that is growing weighs nothing in the metric, but the fit is on a plateau.
-    escaping = (chart.inward * new.ascent > jnp.maximum(30 * settings.tol, 8 * chart.resolution)).any()
+    escaping = (inward * new.ascent > jnp.maximum(30 * settings.tol, 8 * chart.resolution)).any()
     unsure = on_edge | escaping | first
     watch, arrived, wanders = stopping.observe(
         course.watch, new, jnp.where(unsure, jnp.inf, distance), expectation.objective, noise, settings.tol
@@ -108,9 +109,9 @@ def steer(problem: Problem, settings: Settings, course: Course, params: Params, 
 
     candidate, leaping = update.params, jnp.array(False)
     if settings.accelerate:
-        position, worthwhile = acceleration.leap(pilot, new, to_maximum, chart.inward)
+        position, worthwhile = acceleration.leap(pilot, new, to_maximum, inward)
         # The objective cannot judge a leap of a component that is only coming to life.
-        reviving = (chart.inward * new.ascent > 0.1).any()
+        reviving = (inward * new.ascent > 0.1).any()
         leaping = accepted & worthwhile & moved & ~on_edge & ~reviving
         if problem.optimizer is not None:
             leaping &= ~course.leaping
@@ -130,10 +131,11 @@ def slope_at(
         gradient = chart.pull_back(chart.origin, q_gradient(problem, params, expectation))
     ascent = chart.locate(update.params) - chart.origin + update.correction
     # A closed form needs no derivative of log_joint. Where there is none, relative changes stand in for it.
-    sizes = chart.resolution / problem.eps + jnp.abs(ascent)
+    resolution = chart.resolution
+    sizes = resolution / problem.eps + jnp.abs(ascent)
     unknown = ~jnp.isfinite(gradient) | (gradient == 0).all()
     gradient = jnp.where(unknown, ascent / jnp.where(sizes > 0, sizes**2, 1), gradient)
     interior = chart.interior(update.params)
-    resolved = interior & jnp.isfinite(ascent + gradient) & (jnp.abs(ascent) > chart.resolution)
+    resolved = interior & jnp.isfinite(ascent + gradient) & (jnp.abs(ascent) > resolution)
     on_edge = (interior != chart.movable).any() | trees.has_nan(update.params)
     return Slope(chart.origin, jnp.where(resolved, gradient, 0), jnp.where(resolved, ascent, 0)), on_edge
