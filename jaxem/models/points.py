@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jaxem.families import deviations
 from jaxem.families.family import group_means
+from jaxem.form import ratio_or
 from jaxem.latents.choosing import first_maximum
 from jaxem.latents.discrete import group_sums
 from jaxem.trees import PyTree
@@ -67,6 +68,14 @@ class Points(NamedTuple):
         values = self.values if self.seen is None else jnp.where(self.seen > 0, self.values, jnp.nan)
         return group_means(groups, values, self.weights, num_groups)
 
+    def recentred(self, groups: Array, centres: Array) -> tuple[Array, Array]:
+        """Return the groups' weights, and their means from `centres` near them. An entry with no observation stays."""
+        marks = [jnp.ones_like(self.values[:, :1])] + ([] if self.seen is None else [self.seen])
+        table = jnp.concatenate([*marks, self.masked(self.values - centres[groups])], 1)
+        sums = group_sums(groups, table * self.weights[:, None], len(centres))
+        counts, offsets = sums[:, : -centres.shape[1]], sums[:, -centres.shape[1] :]
+        return sums[:, 0], centres + ratio_or(offsets, counts if self.seen is None else counts[:, 1:], 0)
+
     def ordered(self) -> tuple["Points", Callable[[Array], Array]]:
         """Return the points in an order that does not depend on that of the rows, and the way back for groups."""
         order = jnp.argsort(self.values @ np.cos(np.arange(self.values.shape[1], dtype=self.values.dtype)))
@@ -80,9 +89,12 @@ def standardize(
     """Return points of mean 0 and variance 1, `by_column` or overall, and the same map for centres."""
     values, weights = lax.stop_gradient((values, weights / weights.sum()))
     seen = ~jnp.isnan(values) & (weights > 0)[:, None]
-    mean = group_means(jnp.zeros(len(values), jnp.int32), values, weights, 1)
+    shares = 1 if complete else jnp.maximum(weights @ seen.astype(values.dtype), 1e-30)
+    # About one of its own values, the mean of a constant is exact.
+    pivot = jnp.where(seen, values, jnp.inf).min(0, keepdims=True)
+    mean = jnp.where(jnp.isfinite(pivot), pivot, 0) + (weights @ jnp.where(seen, values - pivot, 0) / shares)[None]
     values = jnp.where(seen, values - mean, 0)
-    variances = weights @ values**2 / (1 if complete else jnp.maximum(weights @ seen.astype(values.dtype), 1e-30))
+    variances = weights @ values**2 / shares
     variances = variances[None] if by_column else variances.mean()
     scale = jnp.where(variances > 0, lax.rsqrt(variances), 0)
     points = Points(values * scale, None if complete else seen.astype(values.dtype), weights, labels)

@@ -39,11 +39,10 @@ def cluster(
 
     def attempt(spreads: Array, draws: Array) -> tuple[Array, tuple[Array, ...]]:
         scaled = points._replace(values=points.values * lax.rsqrt(spreads)[None])
-        groups, centres = _lloyd(scaled, _seed(scaled, draws))
+        groups, sizes, centres = _lloyd(scaled, _seed(scaled, draws))
         within = spreads * (points.weights @ points.masked(scaled.values - centres[groups]) ** 2)
         # A column that the groups split exactly, as they can a binary one, must not decide alone.
         within = jnp.where(within < 1e-12, 0.1, within)
-        sizes = points.sizes(groups, num_groups)
         entropy = -(sizes * jnp.log(jnp.maximum(sizes, 1e-30))).sum()
         return within, (groups, centres * jnp.sqrt(spreads)[None], within, jnp.log(within).sum() + entropy)
 
@@ -76,15 +75,15 @@ def _seed(points: Points, draws: Array) -> Array:
     return lax.scan(add, (jnp.full_like(points.weights, _FAR), means, known.astype(jnp.int32)), draws)[0][1]
 
 
-def _lloyd(points: Points, centres: Array) -> tuple[Array, Array]:
-    size = len(centres)
+def _lloyd(points: Points, centres: Array) -> tuple[Array, ...]:
+    """Return the groups, their weights and their means."""
 
-    def improve(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
-        count, _, old, centres = state
+    def improve(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        count, _, old, _, centres = state
         groups = points.assign(centres)
         changed = ((groups != old) & (points.weights > 0)).any()
-        occupied = points.sizes(groups, size)[:, None] > 0
-        return count + 1, changed, groups, jnp.where(occupied, points.means(groups, size), centres)
+        return count + 1, changed, groups, *points.recentred(groups, centres)
 
-    state = (jnp.zeros((), jnp.int32), jnp.array(True), jnp.full(len(points.values), -1, jnp.int32), centres)
+    none = jnp.full(len(points.values), -1, jnp.int32)
+    state = (jnp.zeros((), jnp.int32), jnp.array(True), none, jnp.zeros_like(centres[:, 0]), centres)
     return lax.while_loop(lambda state: state[1] & (state[0] < _LLOYD_STEPS), improve, state)[2:]
