@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jaxem.automatic.graph import DATA, PARAMS, Graph, Node, Obstacle, ancestors, derived, evaluate
 from jaxem.automatic.matrices import LAPACK
-from jaxem.automatic.polynomials import ABSENT, CENTRED, ONE, Polynomial, joined, merged
+from jaxem.automatic.polynomials import ABSENT, CENTRED, ONE, Polynomial, joined, merged, taken
 from jaxem.automatic.rewriting import rewrite
 from jaxem.automatic.splitting import Splitter
 from jaxem.form import Params
@@ -68,7 +68,7 @@ class Expansion:
             raise Obstacle(f"The function would need {len(factors):,} features, too many to be of use.")
         ordered = sorted(factors, key=lambda term: (_pattern(factors[term]), factors[term]))
         slots = np.argsort(terms)[np.searchsorted(np.sort(terms), ordered)]
-        self._coefficients = derived(lambda values: values[slots], coefficients)
+        self._coefficients = derived(lambda values: taken(values, slots), coefficients)
         self._runs = [np.array(list(run)) for _, run in itertools.groupby(map(factors.get, ordered[1:]), _pattern)]
         self.delicate = np.isin(ordered, list(self._splitter.delicate - {ONE}))
         self.bounded = np.array([all(kind >= 0 for *_, kind in factors[term]) for term in ordered])

@@ -17,6 +17,7 @@ ABSENT, ONE = -1, 0
 PLAIN, CENTRED = -1, -2
 _MOST_TERMS = 1 << 22
 _MOST_MONOMIALS = 1 << 16
+_MOST_MASKED = 1 << 10
 
 
 class Atom(NamedTuple):
@@ -142,8 +143,8 @@ def summed(polynomial: Polynomial, axes: tuple[int, ...]) -> Polynomial:
         array = xp.moveaxis(array, axes, ends).reshape(*shape, count, len(same))
         if same.all():
             return array[..., 0, :] if xp is np else array.sum(-2)
-        parts = [array[..., 0, same] if xp is np else array[..., same].sum(-2)] if same.any() else []
-        others = array[..., ~same] if same.any() else array
+        shared, others = taken(array, np.flatnonzero(same)), taken(array, np.flatnonzero(~same))
+        parts = [shared[..., 0, :] if xp is np else shared.sum(-2)] if same.any() else []
         return xp.concatenate([*parts, others.reshape(*shape, -1)], -1)
 
     return polynomial.rearranged(arrange)
@@ -168,7 +169,7 @@ def merged(polynomial: Polynomial) -> Polynomial:
     result = result.reshape(*polynomial.shape, -1)
     # A scatter would add in an order that changes from run to run on an accelerator.
     coefficients = derived(
-        lambda values: jnp.append(values, 0)[sources].sum(0).reshape(result.shape), polynomial.coefficients
+        lambda values: taken(jnp.append(values, 0), sources).sum(0).reshape(result.shape), polynomial.coefficients
     )
     return Polynomial(result, coefficients)
 
@@ -188,6 +189,17 @@ def picked(polynomials: Sequence[Polynomial], positions: np.ndarray) -> Polynomi
 
     coefficients = derived(lambda *arrays: pick(arrays, jnp, 0), *(each.coefficients for each in polynomials))
     return Polynomial(pick([each.terms for each in polynomials], np, ABSENT), coefficients)
+
+
+def taken(array: Any, places: np.ndarray) -> Any:
+    """Return `array[..., places]`, with no gather if that can be helped: its derivative is a loop, slow to compile."""
+    if places.ndim == 1 and len(places) and (np.diff(places) == 1).all():
+        return array[..., places[0] : places[-1] + 1]
+    if isinstance(array, np.ndarray) or array.size * places.size > _MOST_MASKED:
+        return array[..., places]
+    spread = jnp.expand_dims(array, range(array.ndim - 1, array.ndim - 1 + places.ndim))
+    mask = places[..., None] == np.arange(array.shape[-1])
+    return jnp.where(mask.reshape((1,) * (array.ndim - 1) + mask.shape), spread, 0).sum(-1)
 
 
 def _agree(terms: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
