@@ -2,11 +2,12 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
+from jax.extend.core import get_opaque_trace_state
 
 from jaxem.tracing import full_precision
 
@@ -21,9 +22,15 @@ def compiled(
     `level` lowers LLVM's effort. Small arrays lose nothing at 1. At 0, code compiles three times as fast and runs
     three times as slowly.
     """
-    return _jitted(
-        function, static, outermost, hot, None if jax.config.read("jax_disable_most_optimizations") else level
-    )
+    level = None if jax.config.read("jax_disable_most_optimizations") else level
+    return _jitted(function, static, outermost and not is_transformed(), hot, level)
+
+
+def is_transformed() -> bool:
+    """Tell whether a transformation is under way. Its tracers may be hidden in what a model closes over."""
+    state = get_opaque_trace_state()
+    with jax.core.eval_context():
+        return bool(state != get_opaque_trace_state())
 
 
 @functools.cache
@@ -57,9 +64,17 @@ def in_background() -> Iterator[Callable[[jax.stages.Traced], None]]:
     Tracing and lowering read settings that are local to a thread, so they stay on the caller's. An error of the
     compiler comes again when the call is made.
     """
-    with ThreadPoolExecutor(thread_name_prefix="jaxem-compile") as pool:
+    with contextlib.ExitStack() as waits:
 
         def start(traced: jax.stages.Traced) -> None:
-            pool.submit(traced.lower().compile)
+            # An executor would refuse work once the main thread has ended.
+            thread = threading.Thread(target=_compile, args=(traced.lower(),))
+            thread.start()
+            waits.callback(thread.join)
 
         yield start
+
+
+def _compile(lowered: jax.stages.Lowered) -> None:
+    with contextlib.suppress(jax.errors.JaxRuntimeError):
+        lowered.compile()

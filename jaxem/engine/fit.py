@@ -17,7 +17,7 @@ from jaxem.engine import derivatives, eager, paths, search
 from jaxem.engine.arguments import as_key, require_count, typed_key
 from jaxem.engine.ascent import OptimizerState
 from jaxem.engine.checks import Probe, check_probe, probe_hooks
-from jaxem.engine.compiling import compiled, in_background, is_new
+from jaxem.engine.compiling import compiled, in_background, is_new, is_transformed
 from jaxem.engine.intake import resumed, take_in, with_optimizer
 from jaxem.engine.maximization import adapted
 from jaxem.engine.problem import Problem, summarized
@@ -28,6 +28,9 @@ from jaxem.engine.steering import Settings
 from jaxem.form import Params
 from jaxem.model import Model
 from jaxem.scale.entry import takes_any_data
+
+# Two compilations at once take 170 MB more. Beyond so many entries, memory is dearer than a second.
+_MUCH_DATA = 1 << 20
 
 
 @takes_any_data
@@ -102,7 +105,7 @@ def fit(
     begin = compiled(_begin, 5, 6, 7, outermost=not traced, level=None if problem.is_large else 1)
     arguments = problem, settings, given, optimizer_state, seed, complete, restarts, capacity
     if not traced and is_new(*_traits(problem), settings.textbook, settings.accelerate, complete, restarts):
-        _compile_together(begin.trace(*arguments), arguments)
+        _compile_together(begin, arguments)
     derived, state, probe = begin(*arguments)
     problem = derived.with_data_of(problem)
     check_probe(model, probe)
@@ -138,14 +141,16 @@ def _traits(problem: Problem) -> tuple[Hashable, ...]:
     return problem.model, problem.space.held, problem.optimizer, *shape
 
 
-def _compile_together(beginning: jax.stages.Traced, arguments: tuple[Any, ...]) -> None:
+def _compile_together(begin: Any, arguments: tuple[Any, ...]) -> None:
     """Let XLA work on each program of an eager fit while Python traces the next."""
     problem, settings = arguments[:2]
-    # Shapes do not say where a result will lie, and a program for the wrong place would be compiled in vain.
-    placed = any(isinstance(leaf, Array) and leaf.committed for leaf in jax.tree.leaves(arguments))
-    closes_over_tracers = len(beginning.jaxpr.in_avals) > len(jax.tree.leaves(beginning.args_info))
-    if placed or closes_over_tracers or problem.rows.layout is not None or trees.is_traced(arguments):
+    if problem.rows.size * problem.rows.num_columns > _MUCH_DATA or jax.config.jax_disable_jit or is_transformed():
         return
+    # Shapes do not say where a result will lie, and a program for the wrong place would be compiled in vain.
+    placed = (isinstance(leaf, Array) and leaf.committed for leaf in jax.tree.leaves(arguments))
+    if problem.rows.layout is not None or any(placed):
+        return
+    beginning = begin.trace(*arguments)
     derived, state, _ = beginning.out_info
     with in_background() as start:
         for traced in itertools.chain([beginning], eager.trace(derived.with_data_of(problem), settings, state)):

@@ -182,8 +182,8 @@ def closed_form(problem: Problem, params: Params, expectation: Expectation) -> C
 def plan(problem: Problem, params: Params) -> ClosedForm:
     """Return which leaves the closed form replaces and which are ascended, without computing anything."""
     sampled, plans = problem.on_sample(), []
-    jax.eval_shape(lambda: plans.append(closed_form(sampled, params, expect(sampled, params, settled=True))))
-    return plans[0]._replace(params=params)
+    jax.eval_shape(lambda: plans.append(closed_form(sampled, params, expect(sampled, params, settled=True))[1:]))
+    return ClosedForm(params, *plans[0])
 
 
 def adapted(problem: Problem, params: Params) -> Problem:

@@ -37,3 +37,19 @@ def test_each_program_is_compiled_once_under_the_settings_of_the_caller(double, 
     assert [names.count(f"jit({name})") for name in ("_begin", "_proceed", "_conclude")] == [1, 1, 1]
     assert threads == {threading.current_thread()}
     np.testing.assert_allclose(result.params, [x.mean()], atol=1e-14 if double else 1e-6)
+
+
+def test_an_eager_derivative_in_a_value_that_the_model_closes_over(rng):
+    x = rng.normal(3, size=40)
+
+    def estimate(scale):
+        model = jaxem.Model(
+            lambda params, x, z: -0.5 * (x - scale * params[z]) ** 2,
+            jaxem.Discrete(1),
+            statistics=lambda params, x, z: (1.0, x),
+            maximize=lambda params, stats: stats[1] / stats[0] / scale,
+            automatic=False,
+        )
+        return jaxem.fit(model, x, np.zeros(1), tol=0, max_steps=2).params[0]
+
+    np.testing.assert_allclose(jax.grad(estimate)(2.0), -x.mean() / 4, rtol=1e-5)
