@@ -144,7 +144,11 @@ def _traits(problem: Problem) -> tuple[Hashable, ...]:
 def _compile_together(begin: Any, arguments: tuple[Any, ...]) -> None:
     """Let XLA work on each program of an eager fit while Python traces the next."""
     problem, settings = arguments[:2]
-    if problem.rows.size * problem.rows.num_columns > _MUCH_DATA or jax.config.jax_disable_jit or is_transformed():
+    if (
+        problem.rows.size * problem.rows.num_columns > _MUCH_DATA
+        or jax.config.values["jax_disable_jit"]
+        or is_transformed()
+    ):
         return
     # Shapes do not say where a result will lie, and a program for the wrong place would be compiled in vain.
     placed = (isinstance(leaf, Array) and leaf.committed for leaf in jax.tree.leaves(arguments))

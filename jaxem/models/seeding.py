@@ -85,5 +85,5 @@ def _lloyd(points: Points, centres: Array) -> tuple[Array, ...]:
         return count + 1, changed, groups, *points.recentred(groups, centres)
 
     none = jnp.full(len(points.values), -1, jnp.int32)
-    state = (jnp.zeros((), jnp.int32), jnp.array(True), none, jnp.zeros_like(centres[:, 0]), centres)
+    state: tuple[Array, ...] = (jnp.int32(0), jnp.array(True), none, jnp.zeros_like(centres[:, 0]), centres)
     return lax.while_loop(lambda state: state[1] & (state[0] < _LLOYD_STEPS), improve, state)[2:]
