@@ -11,11 +11,12 @@ from jaxem.analysis.errors import parameter_covariance, standard_errors
 from jaxem.analysis.resampling import bootstrap
 from jaxem.analysis.selection import select
 from jaxem.engine.fit import fit
-from jaxem.engine.inference import impute, log_likelihood, posterior, predict, sample
+from jaxem.engine.inference import impute, log_likelihood, posterior, predict
 from jaxem.engine.online import online_em
 from jaxem.engine.pieces import e_step, lower_bound, m_step, q_function, step
 from jaxem.engine.result import FitWarning, Progress, Result, Status
 from jaxem.engine.sequential import filtered, forecast, pair_posterior, sample_posterior
+from jaxem.engine.simulation import sample
 from jaxem.form import Form, Kernel, Setting, Statistics
 from jaxem.latents.discrete import Discrete
 from jaxem.latents.exact import Exact

@@ -8,6 +8,10 @@ from jax import Array, lax
 
 LOG_2PI = math.log(2 * math.pi)
 _PANEL = 16
+# Each halving doubles the code to compile.
+_MOST_HALVINGS, _LEAST_HALVED = 3, 96
+# A product with a triangle this large is faster in strips that leave out most of the zeros.
+_LEAST_STRIPPED, _STRIPS = 256, 4
 
 
 def diagonal(matrices: Array) -> Array:
@@ -30,13 +34,24 @@ def symmetrize(matrices: Array) -> Array:
     return 0.5 * (matrices + matrices.mT)
 
 
+def lower_times(triangles: Array, vectors: Array) -> Array:
+    """Return the products of lower triangular matrices (K, D, D) with vectors (K, D, B)."""
+    strips = _strips(triangles.shape[1])
+    return jnp.concatenate([triangles[:, start:stop, :stop] @ vectors[:, :stop] for start, stop in strips], axis=1)
+
+
+def _strips(size: int) -> list[tuple[int, int]]:
+    count = _STRIPS if size >= _LEAST_STRIPPED else 1
+    return [(size * i // count, size * (i + 1) // count) for i in range(count)]
+
+
 @jax.custom_jvp
 def factor(matrices: Array) -> tuple[Array, Array]:
     """Return the lower Cholesky factors of matrices (..., D, D) and their inverses; not finite if singular."""
     size = matrices.shape[-1]
     batch = symmetrize(matrices).reshape(-1, size, size)
     # On a CPU, LAPACK's idle threads spin on the cores that XLA needs next, and batched calls can deadlock it.
-    roots, inverses = (_eliminate if jax.default_backend() == "cpu" else _call_library)(batch)
+    roots, inverses = _halve(batch, _MOST_HALVINGS) if jax.default_backend() == "cpu" else _call_library(batch)
     return roots.reshape(matrices.shape), inverses.reshape(matrices.shape)
 
 
@@ -51,6 +66,20 @@ def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple[Array, Array
 def _call_library(matrices: Array) -> tuple[Array, Array]:
     roots = lax.linalg.cholesky(matrices, symmetrize_input=False)
     return roots, lax.linalg.triangular_solve(roots, identity_like(roots), left_side=True, lower=True)
+
+
+def _halve(matrices: Array, depth: int) -> tuple[Array, Array]:
+    """Factor the first half of the columns and then what they leave, so that most of the work is in large products."""
+    if not depth or matrices.shape[-1] < _LEAST_HALVED:
+        return _eliminate(matrices)
+    half = matrices.shape[-1] // 2
+    (first, first_inverse), across = _halve(matrices[:, :half, :half], depth - 1), matrices[:, half:, :half]
+    below = across @ first_inverse.mT
+    # A product with the inverse is as accurate as a substitution only once it is refined.
+    below += (across - below @ first.mT) @ first_inverse.mT
+    last, last_inverse = _halve(matrices[:, half:, half:] - below @ below.mT, depth - 1)
+    zeros, mixed = jnp.zeros_like(below.mT), -last_inverse @ (below @ first_inverse)
+    return jnp.block([[first, zeros], [below, last]]), jnp.block([[first_inverse, zeros], [mixed, last_inverse]])
 
 
 def _eliminate(matrices: Array) -> tuple[Array, Array]:

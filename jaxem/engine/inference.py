@@ -1,18 +1,16 @@
-"""What a model says about each row at given parameters, and simulation from it."""
+"""What a model says about each row at given parameters."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxem import trees
-from jaxem.arrays import as_array
-from jaxem.engine import arguments, checks, intake, paths
+from jaxem.engine import checks, intake, paths
 from jaxem.engine.compiling import compiled
 from jaxem.engine.coordinates import make_space
 from jaxem.engine.expectation import expect, infer_all, map_posterior
@@ -22,8 +20,7 @@ from jaxem.engine.problem import Problem, summarized
 from jaxem.engine.scoring import with_subject
 from jaxem.form import Params
 from jaxem.latents.discrete import Posterior, first_maximum
-from jaxem.latents.latent import Sequential
-from jaxem.model import Model, accepts, call_hook
+from jaxem.model import Model
 from jaxem.parts import map_parts, sum_parts
 from jaxem.reduction import Block, weighted
 from jaxem.rows import Part, outcomes, with_outcomes
@@ -105,31 +102,6 @@ def impute(
     return as_held(taken, filled[:, 0] if flat else filled)
 
 
-def sample(
-    model: Model, params: Params, key: Array | int, n: int | None = None, *, given: Any = None
-) -> tuple[PyTree, Array]:
-    """Draw `n` rows and return `(x, z)`. `given` holds one row of covariates for each draw, and implies `n`.
-
-    A sequence model draws one sequence of `n` steps.
-    """
-    arguments.require_model(model)
-    chained = isinstance(model.latent, Sequential)
-    if model.sample is None and not chained:
-        raise ValueError("model cannot be sampled: give it a sample hook, from (params, key) to one (x, z).")
-    if given is not None:
-        if model.sample is not None and not chained and not accepts(model.sample, "given"):
-            raise ValueError("given has no meaning here: this model's sample hook takes no covariates.")
-        given = jax.tree.map(lambda leaf: as_array(leaf, "given"), given, is_leaf=trees.is_numbers)
-        shapes = [leaf.shape for leaf in jax.tree.leaves(given)]
-        n = shapes[0][0] if n is None and shapes[0] else n
-        if any(shape[:1] != (n,) for shape in shapes):
-            raise ValueError(f"given must have one row for each of the n={n} draws, but has shapes {shapes}.")
-    arguments.require_count("n", n, least=0, most=2**31 - 1)
-    params = arguments.as_params(params, "params")
-    _check_constraints(model, params)
-    return _sample(model, params, arguments.as_key(key), n, given)
-
-
 def obstacle(model: Model, params: Params, data: Any, **annotations: Any) -> str | None:
     """Return a sentence that says what keeps a step from these parameters off the fast path, or None if nothing does.
 
@@ -180,7 +152,7 @@ def ask(question: Question, taken: Intake, *arguments: Any) -> PyTree:
         values, sound, *_ = answer(question, paths.switched_off(problem), params, arguments)
     if not trees.is_traced((sound, problem.rows, params)) and not sound:
         checks.explain(problem)
-        _check_constraints(problem.model, params)
+        check_constraints(problem.model, params)
     return values
 
 
@@ -190,7 +162,8 @@ def as_held(taken: Intake, values: PyTree) -> PyTree:
     return values if arranged is None else arranged.restore(values)
 
 
-def _check_constraints(model: Model, params: Params) -> None:
+def check_constraints(model: Model, params: Params) -> None:
+    """Refuse parameters outside their constraints."""
     space = make_space(model, params, ())
     for i, (path, leaf) in enumerate(trees.by_path(params).items()):
         checks.check_value(leaf, space.constraints[i], space.held[i], trees.name("params", path))
@@ -280,22 +253,3 @@ def _filled(problem: Problem, params: Params, block: Block, posterior: Posterior
     x = block.rows.data
     expected = problem.form.fill(params, x, posterior.probabilities, block.rows.gaps or 0)
     return jax.tree.map(lambda x, expected: jnp.where(jnp.isnan(x), expected, x), x, expected)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 3))
-@full_precision
-def _sample(model: Model, params: Params, key: Array, n: int, given: PyTree) -> tuple[PyTree, Array]:
-    def draw(row: tuple[Array, PyTree]) -> tuple[PyTree, Array]:
-        assert model.sample is not None
-        return call_hook(model.sample, params, row[0], given=row[1])
-
-    def emit(key: Array, z: Array, given: PyTree, past: PyTree) -> PyTree:
-        assert model.sample is not None
-        return call_hook(model.sample, params, key, z, given=given, past=past)
-
-    rows = jax.random.split(arguments.typed_key(key), n), given
-    if isinstance(model.latent, Sequential):
-        return model.latent.simulate(params, *rows, model.sample and emit)
-    # Batches bound the memory of a hook that gathers a matrix for every row.
-    size = max(1, (1 << 24) // sum(leaf.size for leaf in jax.tree.leaves(params)))
-    return jax.vmap(draw)(rows) if n <= size else lax.map(draw, rows, batch_size=size)

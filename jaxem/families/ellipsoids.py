@@ -96,7 +96,7 @@ class Ellipsoids:
             return functools.reduce(
                 jnp.add, (self.inverses[:, :, j, None] * vectors[:, None, j] for j in range(vectors.shape[1]))
             )
-        return self.inverses @ vectors
+        return linalg.lower_times(self.inverses, vectors)
 
     def from_white(self, vectors: Array) -> Array:
         """Return L y for vectors (K, D, B)."""

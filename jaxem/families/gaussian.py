@@ -81,8 +81,11 @@ class Gaussian(Family):
     def sample(self, params: Params, key: Array, z: Array, given: None) -> Array:
         normals = self.normals(params)
         noise = jax.random.normal(key, normals.means.shape[1:], normals.means.dtype)
-        root = normals.roots[z]
-        return normals.means[z] + (root @ noise if root.ndim == 2 else root * noise)
+        roots = normals.roots[:1] if self._shared_axis == 0 else normals.roots
+        # Over many rows, one product with all the roots is faster than gathering a root for each.
+        if roots.ndim == 3 and len(roots) <= min(4 * len(noise), 128):
+            return normals.means[z] + (roots @ noise)[z % len(roots)]
+        return normals.means[z] + ((roots[z] * noise[None]).sum(1) if roots.ndim == 3 else roots[z] * noise)
 
     def centres(self, given: Params) -> Array | None:
         return given.get("means")

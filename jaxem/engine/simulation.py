@@ -1,0 +1,84 @@
+"""Drawing data from a model."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxem import trees
+from jaxem.arrays import as_array
+from jaxem.engine import arguments
+from jaxem.engine.compiling import compiled
+from jaxem.engine.inference import check_constraints
+from jaxem.form import Params
+from jaxem.latents.latent import Sequential
+from jaxem.model import Model, accepts, call_hook
+from jaxem.trees import PyTree
+
+# The numbers in a block's widest array: few enough for a CPU's cache, and the most on any device.
+_CACHED, _MOST = 1 << 19, 1 << 24
+# A number of rows that no other axis is likely to share.
+_MARKED = 10007
+
+
+def sample(
+    model: Model, params: Params, key: Array | int, n: int | None = None, *, given: Any = None
+) -> tuple[PyTree, Array]:
+    """Draw `n` rows and return `(x, z)`. `given` holds one row of covariates for each draw, and implies `n`.
+
+    A sequence model draws one sequence of `n` steps.
+    """
+    arguments.require_model(model)
+    chained = isinstance(model.latent, Sequential)
+    if model.sample is None and not chained:
+        raise ValueError("model cannot be sampled: give it a sample hook, from (params, key) to one (x, z).")
+    if given is not None:
+        if model.sample is not None and not chained and not accepts(model.sample, "given"):
+            raise ValueError("given has no meaning here: this model's sample hook takes no covariates.")
+        given = jax.tree.map(lambda leaf: as_array(leaf, "given"), given, is_leaf=trees.is_numbers)
+        shapes = [leaf.shape for leaf in jax.tree.leaves(given)]
+        n = shapes[0][0] if n is None and shapes[0] else n
+        if any(shape[:1] != (n,) for shape in shapes):
+            raise ValueError(f"given must have one row for each of the n={n} draws, but has shapes {shapes}.")
+    arguments.require_count("n", n, least=0, most=2**31 - 1)
+    params = arguments.as_params(params, "params")
+    check_constraints(model, params)
+    key = arguments.as_key(key)
+    # Under an outer jit, even a constant is traced.
+    eager = not trees.is_traced((params, key, given, jnp.negative(0)))
+    return compiled(_sample, 0, 3, outermost=eager, hot=True)(model, params, key, n, given)
+
+
+def _sample(model: Model, params: Params, key: Array, n: int, given: PyTree) -> tuple[PyTree, Array]:
+    hook: Any = model.sample
+    key = arguments.typed_key(key)
+
+    def emit(key: Array, z: Array, given: PyTree, past: PyTree) -> PyTree:
+        return call_hook(hook, params, key, z, given=given, past=past)
+
+    @jax.vmap
+    def draw(row: Array) -> tuple[PyTree, Array]:
+        covariates = jax.tree.map(lambda leaf: leaf[row] if n else jnp.zeros(leaf.shape[1:], leaf.dtype), given)
+        return call_hook(hook, params, jax.random.fold_in(key, row), given=covariates)
+
+    if isinstance(model.latent, Sequential):
+        return model.latent.simulate(params, jax.random.split(key, n), given, hook and emit)
+    size = _block_size(draw, params)
+    if n <= size:
+        return draw(jnp.arange(n))
+    blocks = lax.map(lambda first: draw(first + jnp.arange(size)), jnp.arange(0, n, size))
+    return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2)[:n], blocks)
+
+
+def _block_size(draw: Callable[[Array], PyTree], params: Params) -> int:
+    """Return how many rows to draw at once. Each block repeats the work on the parameters, so it must outweigh that."""
+    steps = jax.make_jaxpr(draw)(jax.ShapeDtypeStruct((_MARKED,), jnp.int32)).eqns
+    shapes = (getattr(var.aval, "shape", ()) for step in steps for var in step.outvars)
+    width = max(math.prod(shape) // _MARKED for shape in shapes if _MARKED in shape)
+    wanted = _CACHED + 16 * sum(leaf.size for leaf in jax.tree.leaves(params))
+    size = min(wanted, _MOST) // max(width, 16) if jax.default_backend() == "cpu" else _MOST // width
+    # The generator's loops are vectorized well only on a round number of rows.
+    return 1 << max(size, 1).bit_length() - 1
