@@ -4,6 +4,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 LOG_2PI = math.log(2 * math.pi)
@@ -16,7 +17,9 @@ _LEAST_STRIPPED, _STRIPS = 256, 4
 
 def diagonal(matrices: Array) -> Array:
     """Return the diagonals, (..., D), of matrices (..., D, D)."""
-    return jnp.diagonal(matrices, axis1=-2, axis2=-1)
+    # A strided slice fuses with its neighbours. `jnp.diagonal` is a gather, and its derivative a loop.
+    size = matrices.shape[-1]
+    return lax.slice_in_dim(matrices.reshape(*matrices.shape[:-2], size * size), 0, None, size + 1, axis=-1)
 
 
 def identity_like(matrices: Array) -> Array:
@@ -82,19 +85,20 @@ def _halve(matrices: Array, depth: int) -> tuple[Array, Array]:
     return jnp.block([[first, zeros], [below, last]]), jnp.block([[first_inverse, zeros], [mixed, last_inverse]])
 
 
+@jax.jit
 def _eliminate(matrices: Array) -> tuple[Array, Array]:
     """Reduce [Σ | I] to [Lᵀ | L⁻¹] by row operations, a panel of rows at a time."""
     size = matrices.shape[-1]
     num_panels = -(-size // _PANEL)
     height = -(-size // num_panels)
     padded = num_panels * height
-    identity = jnp.broadcast_to(jnp.eye(padded, dtype=matrices.dtype), (len(matrices), padded, padded))
+    # XLA would hoist a plain identity out of a fit's loop, once for each call, and then not merge equal calls.
+    identity = jnp.broadcast_to(np.eye(padded, dtype=bool), (len(matrices), padded, padded)).astype(matrices.dtype)
     table = jnp.concatenate([identity.at[:, :size, :size].set(matrices), identity], axis=2)
 
     def reduce_panel(panel: Array, top: Array | int) -> Array:
-        rows = jnp.arange(height)[None, :, None]
-
         def clear_column(j: Array, panel: Array) -> Array:
+            rows = lax.broadcasted_iota(j.dtype, panel.shape, 1)
             row = lax.dynamic_slice_in_dim(panel, j, 1, axis=1)
             row = row / jnp.sqrt(lax.dynamic_slice_in_dim(row, top + j, 1, axis=2))
             factors = lax.dynamic_slice_in_dim(row, top, height, axis=2).mT
