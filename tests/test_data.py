@@ -12,6 +12,7 @@ from scipy import sparse
 
 import jaxem
 from jaxem import Status
+from tests import helpers
 from tests.helpers import (
     CLOSED_NORMALS,
     NORMAL_START,
@@ -193,3 +194,25 @@ def test_under_jit_the_status_says_it():
     ones = np.ones(400)
     assert fit(Y, ones) == Status.CONVERGED
     assert fit(changed(Y, 0, np.inf), ones) == fit(Y, changed(ones, 0, -1)) == Status.NOT_FINITE
+
+
+def test_folds_compile_nothing_and_are_not_moved_by_their_padding(rng):
+    x, model = (
+        rng.normal(size=(300, 2)).astype(np.float32) + 6 * (np.arange(300, dtype=np.float32) % 2)[:, None],
+        jaxem.models.gaussian_mixture(2),
+    )
+    jaxem.posterior(model, jaxem.fit(model, x), x)
+    with helpers.compilations() as compiled:
+        results = [jaxem.fit(model, x[:size]) for size in (270, 271, 299)]
+        assert jaxem.posterior(model, results[0], x[:290]).shape == (290, 2)
+    assert not compiled
+    # An array that is committed to its device is never padded.
+    plain = jaxem.fit(model, jax.device_put(x[:270], jax.devices()[0]))
+    assert plain.history[0] == pytest.approx(float(results[0].history[0]), rel=1e-5)
+    assert plain.log_likelihood == pytest.approx(float(results[0].log_likelihood), rel=1e-5)
+
+
+def test_a_start_that_takes_no_weights_sees_no_padding(rng):
+    x = rng.normal(size=37).astype(np.float32)
+    model = jaxem.Model(lambda mean, x, z: -((x - mean) ** 2), jaxem.Discrete(1), init=lambda key, data: data.mean())
+    assert jaxem.fit(model, x, max_steps=0).params == pytest.approx(x.mean(), abs=1e-6)
