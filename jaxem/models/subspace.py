@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxem.engine.stretches import located_coreset, steps_from
+from jaxem.engine.stretches import stretches_of
 from jaxem.form import Params
 from jaxem.latents.kalman.algebra import eliminate, safe_rsqrt
 from jaxem.latents.kalman.moments import Moments, sum_rows
@@ -38,12 +38,11 @@ class Windows(NamedTuple):
     @classmethod
     def of(cls, rows: Rows, survey: Survey, num_states: int) -> "Windows":
         """Draw windows that are long enough to show so many states twice."""
-        assert rows.lanes is not None
-        y, x = split_rows(rows.data, rows.dtype)
-        drawn, begins = located_coreset(rows, survey, _NUM_WINDOWS)
-        places, inside = steps_from(rows, begins, jnp.arange(-(-num_states // y.shape[1]) + 2))
-        y = jnp.where(inside[:, :, None], y[places], jnp.nan)
-        return cls(y.mT, x[places].mT, drawn.row_weights, rows.lanes.steps.ravel()[begins] == 0, inside[1])
+        count = -(-num_states // split_rows(survey.sample, rows.dtype)[0].shape[1]) + 2
+        drawn, steps = stretches_of(rows, survey, _NUM_WINDOWS, jnp.arange(count))
+        y, x = jax.vmap(lambda data: split_rows(data, rows.dtype))(steps.data)
+        y = jnp.where(steps.inside[:, :, None], y, jnp.nan)
+        return cls(y.mT, x.mT, drawn.row_weights, steps.times == 0, steps.inside[1])
 
     @classmethod
     def unconnected(cls, data: PyTree, weights: Array) -> "Windows":
