@@ -22,11 +22,10 @@ from jaxem.arrays import (
 )
 from jaxem.latents.discrete import Discrete
 from jaxem.latents.latent import Sequential
-from jaxem.latents.markov.chain import MarkovChain
 from jaxem.model import Model
 from jaxem.padding import Padding, can_pad, padded
 from jaxem.rows import Rows, outcomes, with_outcomes
-from jaxem.scale import streamed
+from jaxem.scale import spreading, streamed
 from jaxem.scale.sharded import Sharded, everywhere, find_shards
 from jaxem.scale.stream import Stream, in_slices, is_large_file
 from jaxem.sequences import Packing
@@ -53,15 +52,13 @@ def as_rows(
     latent = model.latent
     refuse_meaningless(model, labels=labels, lengths=lengths, groups=groups)
     grouped = groups is not None or (isinstance(latent, Discrete) and latent.log_latent is not None)
-    if isinstance(data, Stream):
-        beside = {"weights": weights, "labels": labels, "lengths": lengths}
-        _refuse_stream(model, beside, grouped=grouped, spread=devices is not None)
-        rows, packing = streamed.open_stream(model, data)
-        return _with_posterior(rows, posterior, latent.num_values), packing
     shards = find_shards(data, devices)
+    if isinstance(data, Stream):
+        _refuse_beside_stream(weights=weights, labels=labels, lengths=lengths, groups=groups)
+        rows, packing = streamed.open_stream(model, data, shards)
+        return _with_posterior(rows, posterior, latent.num_values), packing
     if isinstance(latent, Sequential):
-        rows, packing = _in_lanes(model, latent, *everywhere((data, weights, labels, lengths)))
-        return _placed(rows, shards), packing
+        return _in_lanes(model, latent, shards, *everywhere((data, weights, labels, lengths)))
     on_file = streamed.can_open() and is_large_file(data) and not trees.is_traced((weights, labels))
     if on_file and shards is None and not grouped:
         size = count_rows(data)
@@ -83,21 +80,16 @@ def as_rows(
         # Without a form, a row of a real latent may take any amount of work.
         cheap = model.form is not None or isinstance(latent, Discrete)
         return _placed(padded(rows, rows.num_columns * (latent.num_values if cheap else 1 << 12)), None), Padding(size)
-    return _with_posterior(_placed(rows, shards), posterior, latent.num_values), None
+    rows = spreading.deal_groups(rows, shards) or _placed(rows, shards)
+    return _with_posterior(rows, posterior, latent.num_values), None
 
 
-def _refuse_stream(model: Model, beside: dict[str, Any], *, grouped: bool, spread: bool) -> None:
+def _refuse_beside_stream(**beside: Any) -> None:
     for name, value in beside.items():
         if trees.is_traced(value):
             raise ValueError(f"{name} is traced, but a Stream has no derivative in its data or its weights.")
         if value is not None:
             raise ValueError(f"{name} cannot go beside a Stream. Let read(i) return jaxem.Chunk(data, {name}=...).")
-    if grouped:
-        raise ValueError("data is a Stream, but groups need their rows in memory.")
-    if spread:
-        raise ValueError("data is a Stream, which is fitted on one device. Leave devices out.")
-    if isinstance(model.latent, Sequential) and not isinstance(model.latent, MarkovChain):
-        raise ValueError(f"data is a Stream, but {type(model.latent).__name__} needs its sequences in memory.")
 
 
 def _prepared(model: Model, data: Any, weights: Any) -> tuple[PyTree, np.dtype]:
@@ -116,6 +108,7 @@ def _prepared(model: Model, data: Any, weights: Any) -> tuple[PyTree, np.dtype]:
 
 def _placed(rows: Rows, shards: Sharded | None) -> Rows:
     """Put the rows on the device, or spread them. Those that a latent ties together are read whole, and unpadded."""
+    rows = rows if rows.lanes else dataclasses.replace(rows, units=_opaque(rows.units, rows))
     if shards is None:
         return jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array) else jax.device_put(leaf), rows)
     put = functools.partial(shards.put, pad=rows.units is None)
@@ -135,9 +128,6 @@ def _with_posterior(rows: Rows, posterior: Any, num_values: int) -> Rows:
 def _grouped(rows: Rows, groups: Any, weights: Any) -> Rows:
     """Tie rows together. Without `groups`, each row is one."""
     units = number_groups(np.arange(rows.size) if groups is None else groups, rows.size, np.dtype(rows.dtype))
-    if trees.is_traced(rows.data):
-        # XLA would spend minutes folding sums of large constants.
-        units = jax.lax.optimization_barrier(units)
     if weights is None:
         return dataclasses.replace(rows, units=units)
     weights, count = as_array(weights, "weights"), len(units.weights)
@@ -146,12 +136,17 @@ def _grouped(rows: Rows, groups: Any, weights: Any) -> Rows:
         weights = own[units.owners]
     else:
         weights = to_device(shaped(weights, "weights", (rows.size,)), np.dtype(rows.dtype))
-        own = (units.total(weights) > 0).astype(rows.dtype)
+        own = (_opaque(units, rows).total(weights) > 0).astype(rows.dtype)
     return dataclasses.replace(rows, weights=weights, units=dataclasses.replace(units, weights=own))
 
 
+def _opaque(units: Any, rows: Rows) -> Any:
+    """Hide groups from the compiler of a traced program, which would spend minutes folding sums of large constants."""
+    return jax.lax.optimization_barrier(units) if units and trees.is_traced(rows.data) else units
+
+
 def _in_lanes(
-    model: Model, latent: Sequential, data: Any, weights: Any, labels: Any, lengths: Any
+    model: Model, latent: Sequential, shards: Sharded | None, data: Any, weights: Any, labels: Any, lengths: Any
 ) -> tuple[Rows, Packing]:
     data, extent = sequences.measure(data, lengths, any_tree=model.form is None)
     count = len(extent.lengths)
@@ -159,14 +154,17 @@ def _in_lanes(
     tame = not trees.is_traced(weights) and bool(np.all(weights))
     kept = None if tame or trees.is_traced((weights, extent.lengths)) else np.repeat(weights, extent.lengths)
     data, dtype = _prepared(model, data, kept)
-    packing = sequences.pack(extent, *latent.lane_costs(data))
-    sources, weights, lanes, units = (packing.on_device() if trees.is_traced(data) else packing).arrange(
-        weights.astype(dtype)
-    )
+    weights, costs = weights.astype(dtype), latent.lane_costs(data)
     if labels is not None:
         labels = as_labels(extent.join(labels, "labels"), extent.size, getattr(latent, "num_states", latent.num_values))
     if latent.lags:
         windows = extent.windows(outcomes(data), latent.lags)
         data = with_outcomes(data, jax.tree.map(lambda leaf: converted(leaf, dtype), windows))
+    if shards is not None and spreading.can_deal(extent.lengths, shards):
+        return spreading.deal_sequences(
+            Rows(data, None, labels, tame=tame, dtype=dtype), weights, extent, costs, shards
+        )
+    packing = sequences.pack(extent, *costs)
+    sources, weights, lanes, units = (packing.on_device() if trees.is_traced(data) else packing).arrange(weights)
     data, labels = sequences.pick((data, labels), sources)
-    return Rows(data, weights, labels, lanes=lanes, units=units, tame=tame, dtype=dtype), packing
+    return _placed(Rows(data, weights, labels, lanes=lanes, units=units, tame=tame, dtype=dtype), shards), packing

@@ -176,7 +176,7 @@ def test_a_row_outside_the_support_is_named():
         (lambda: two_steps(jaxem.Stream(lambda i: X[:0], 2)), "no rows"),
         (lambda: two_steps(stream_of(X, weights=np.zeros(SIZE))), "all zero"),
         (lambda: two_steps(stream_of(X), weights=np.ones(SIZE)), "jaxem.Chunk"),
-        (lambda: two_steps(stream_of(X), groups=np.ones(SIZE)), "groups need"),
+        (lambda: two_steps(stream_of(X), groups=np.ones(SIZE)), "jaxem.Chunk"),
         (lambda: jaxem.check_model(MODEL, START, stream_of(X)), "in memory"),
     ],
 )
@@ -213,14 +213,6 @@ def test_sequences(rng, longest):
     )
     for function in (jaxem.log_likelihood, jaxem.predict)[: 1 + (longest < 100)]:
         assert_close(function(HMM, CHAIN, jaxem.Stream(read, 3)), function(HMM, CHAIN, x, lengths=lengths))
-
-
-def test_sequences_that_cannot_be_streamed():
-    data = stream_of({"x": X[:, :1], "y": X[:, 1:]}, [0, 100])
-    with pytest.raises(ValueError, match="in memory"):
-        jaxem.fit(jaxem.models.linear_gaussian_ssm(1), data)
-    with pytest.raises(ValueError, match="in memory"):
-        jaxem.forecast(HMM, CHAIN, stream_of(X[:, :1]), 3)
 
 
 def test_online_em_ends_near_the_maximum(rng):

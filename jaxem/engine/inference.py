@@ -15,15 +15,15 @@ from jaxem.engine.compiling import compiled
 from jaxem.engine.coordinates import make_space
 from jaxem.engine.expectation import expect, infer_all, map_posterior
 from jaxem.engine.intake import Intake
-from jaxem.engine.piecewise import is_piecewise
+from jaxem.engine.piecewise import answer_by_part
 from jaxem.engine.problem import Problem, summarized
 from jaxem.engine.scoring import with_subject
 from jaxem.form import Params
 from jaxem.latents.discrete import Posterior, first_maximum
 from jaxem.model import Model
-from jaxem.parts import map_parts, sum_parts
+from jaxem.parts import sum_parts
 from jaxem.reduction import Block, weighted
-from jaxem.rows import Part, outcomes, with_outcomes
+from jaxem.rows import outcomes, with_outcomes
 from jaxem.scale.entry import takes_any_data
 from jaxem.sequences import only_where, pick
 from jaxem.tracing import full_precision
@@ -59,7 +59,7 @@ def log_likelihood(
     evidence = ask(EVIDENCE, taken)
     if taken.packing is None:
         return as_held(taken, evidence)
-    if taken.problem.rows.is_streamed:
+    if taken.problem.is_piecewise:
         return taken.packing.totals(evidence)
     return jax.device_put(pick(_totals(taken.problem.rows.units, evidence), np.arange(len(taken.packing.begins))))
 
@@ -178,7 +178,7 @@ def row_evidence(problem: Problem, params: Params) -> Array:
 @jax.jit
 def total_evidence(problem: Problem, params: Params) -> Array:
     """Return the weighted log-likelihood at the user's parameters."""
-    if not problem.rows.is_streamed:
+    if not problem.rows.is_streamed and not problem.is_piecewise:
         return row_evidence(problem, params).sum()
     return sum_parts(lambda part: total_evidence(dataclasses.replace(problem, rows=part.rows), params), problem.rows)
 
@@ -201,14 +201,13 @@ def _answer_on_path(
     question: Question, problem: Problem, params: Params, arguments: tuple[Any, ...]
 ) -> tuple[PyTree, Array]:
     rows = problem.rows
-    if is_piecewise(problem) and question.method is not None:
-
-        def of_piece(part: Part) -> tuple[PyTree, Array]:
-            values, sound = _answer_on_path(question, dataclasses.replace(problem, rows=part.rows), params, arguments)
-            return values, jnp.broadcast_to(sound, part.rows.size)
-
-        values, sound = map_parts(of_piece, rows)
-        return values, sound.all()
+    if problem.is_piecewise:
+        return answer_by_part(
+            lambda own, keys: _answer_on_path(question, own, params, keys),
+            problem,
+            arguments,
+            for_rows=not question.method,
+        )
     if not problem.is_local and (question.method is not None or not problem.is_enumerated):
         method = getattr(problem.model.latent, question.method or "impute")
         evidence, values = with_subject(problem, params, lambda s: method(s, params, *arguments), fitting=False)

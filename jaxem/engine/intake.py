@@ -54,13 +54,14 @@ def take_in(
     A caller that reads no `moments` from the survey spares a pass. `pad` and `annotations` are those of `as_rows`.
     """
     require_model(model)
-    if annotations.get("groups") is not None and model.by_group is not None:
-        model = dataclasses.replace(model.by_group, automatic=model.automatic)
+    model = model if annotations.get("groups") is None else _by_group(model)
     given = as_params(params, argument)
     # A start that takes no weights would count the padding.
     pad = pad and not trees.is_traced(given) and (not num_runs or model.init is None or accepts(model.init, "weights"))
     rows, arranged = as_rows(model, data, pad=pad, **annotations)
     packing, padding = (None, arranged) if isinstance(arranged, Padding) else (arranged, None)
+    # Only its chunks say whether a stream has groups.
+    model = _by_group(model) if rows.is_streamed and rows.units is not None else model
     given = given if rows.layout is None else rows.layout.beside(given)
     num_values, own_start = model.latent.num_values, not jax.tree.leaves(given)
     if own_start and (model.init is None or argument != "init"):
@@ -131,6 +132,10 @@ def resumed(problem: Problem, params: Params, state: OptimizerState | None) -> O
     if jax.tree.map(jnp.shape, old) != jax.tree.map(jnp.shape, new):
         return fresh
     return jax.tree.unflatten(jax.tree.structure(fresh), [jnp.asarray(old[path], new[path].dtype) for path in new])
+
+
+def _by_group(model: Model) -> Model:
+    return model if model.by_group is None else dataclasses.replace(model.by_group, automatic=model.automatic)
 
 
 @functools.lru_cache(maxsize=256)

@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxem import trees
-from jaxem.engine.drawing import draw, strata
-from jaxem.parts import gather, stack_parts, sum_parts
+from jaxem.engine.drawing import draw, sampling, typical_rows
+from jaxem.parts import stack_parts
 from jaxem.reduction import Block, block_size, map_blocks, sum_blocks, whole
 from jaxem.rows import Part, Rows, Survey, as_matrix
 from jaxem.tracing import full_precision
@@ -22,26 +22,13 @@ def take_survey(rows: Rows, num_values: int, unweighted: int | None = None) -> S
 
     `unweighted` is the number of rows before the padding, if all of them have a weight of one.
     """
-    return _survey(rows, *_sampling(rows, num_values, unweighted))
+    return _survey(rows, *sampling(rows, num_values, unweighted))
 
 
 def glance(rows: Rows, num_values: int, unweighted: int | None = None) -> Survey | None:
     """Return a survey with NaN for moments, at a tenth of the cost, if no entry is missing and nothing is amiss."""
-    survey, fine = _glance(rows, *_sampling(rows, num_values, unweighted))
+    survey, fine = _glance(rows, *sampling(rows, num_values, unweighted))
     return survey if not trees.is_traced(fine) and fine else None
-
-
-def _sampling(rows: Rows, num_values: int, unweighted: int | None) -> tuple[np.ndarray | None, int]:
-    """Return the places of the sample's rows, unless weights decide them, and their number."""
-    size = max(512 if rows.size <= 8192 else 2048, 8 * min(num_values, rows.size))
-    count = rows.size if rows.weights is None else unweighted
-    return None if count is None else (strata(size) * count).astype(np.int32), size
-
-
-def _sample(rows: Rows, places: Array | None, size: int) -> PyTree:
-    if places is not None:
-        return gather(rows, places).data
-    return draw(rows, size, sum_parts(lambda part: part.rows.row_weights.sum(), rows)).data
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -49,13 +36,13 @@ def _glance(rows: Rows, places: Array | None, size: int) -> tuple[Survey, Array]
     total, unknown = rows.row_weights.sum(), _like_observation(jnp.full(rows.num_columns, jnp.nan, rows.dtype), rows)
     squares = sum(jnp.square(leaf.astype(rows.dtype)).sum() for leaf in jax.tree.leaves(rows.data))
     fine = jnp.isfinite(4 * total * (1 + squares)) & (total > 0) & (rows.row_weights.min() >= 0)
-    return Survey(total, unknown, unknown, jnp.array(False), _sample(rows, places, size)), fine
+    return Survey(total, unknown, unknown, jnp.array(False), typical_rows(rows, places, size)), fine
 
 
 @functools.partial(jax.jit, static_argnums=2)
 @full_precision
 def _survey(rows: Rows, places: Array | None, size: int) -> Survey:
-    sample = _sample(rows, places, size)
+    sample = typical_rows(rows, places, size)
     seen = lax.stop_gradient(as_matrix(sample, rows.dtype))
     # An observed value rather than a mean: a constant column then has a variance of exactly zero.
     pivot = jnp.where(jnp.isnan(seen), -jnp.inf, seen).max(0)
