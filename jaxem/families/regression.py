@@ -93,12 +93,13 @@ def as_block(x: Pairs) -> Pairs:
 
 
 def least_squares(moments: Moments, intercept: bool = True) -> Array:
-    """Return the coefficients, (K, P), of the last of P + 1 variables on the others.
+    """Return the coefficients, (K, P), of the last of P + 1 variables on the others. Its row of spreads is not read.
 
     A slight damping leaves alone the directions that collinear covariates do not determine. It does not bias
     a fit, whose last variable is the residual of the step before.
     """
-    means, spreads, crossed = moments.means[:, :-1], moments.spreads[:, :-1, :-1], moments.spreads[:, :-1, -1]
+    size = moments.means.shape[1] - 1
+    means, spreads, crossed = moments.means[:, :-1], moments.spreads[:, :size, :size], moments.spreads[:, :size, -1]
     limits = jnp.finfo(means.dtype)
     # The variance of a constant covariate is rounding.
     variances = lax.stop_gradient(jnp.abs(linalg.diagonal(spreads)) + (limits.eps * means) ** 2)
