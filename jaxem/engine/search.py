@@ -22,7 +22,7 @@ from jaxem.engine.starts import nth, perturb
 from jaxem.engine.steering import Settings
 from jaxem.form import Params, smallest_count
 from jaxem.latents.monte_carlo import MonteCarlo
-from jaxem.tracing import without_derivatives
+from jaxem.tracing import without_derivatives, written_out
 
 Observer = Callable[[Problem, Run], None]
 
@@ -201,6 +201,7 @@ def _duplicated(problem: Problem, params: Params, occupied: Array) -> Array:
     scores = jnp.where(scores > -1e20, scores, varied)
     # Sixteen sums of alternating sign stand for the rows, and cancel the constant.
     groups = scores.reshape(len(scores), 16, -1, 2)
-    signatures = (groups[..., 0] - groups[..., 1]).sum(-1) / jnp.sqrt(scores.shape[1])
+    # Fused into the next line, they would be summed anew for every pair.
+    signatures = written_out((groups[..., 0] - groups[..., 1]).sum(-1) / jnp.sqrt(scores.shape[1]))
     twins = ((signatures[:, None] - signatures[None]) ** 2).sum(-1) < 0.03**2
     return (twins & occupied[None] & ~jnp.eye(len(scores), dtype=bool)).any(1) & occupied
