@@ -37,7 +37,8 @@ class Marginal(Quadrature):
         return self._conclude(subject, params, finding._replace(state=finding.log_evidence))
 
     def terms(self, subject: Subject, belief: Belief) -> list[Term]:
-        (known, near), weights = belief.state, unit_weights(subject.rows)
+        known, near, weights = belief.state, belief.near, unit_weights(subject.rows)
+        assert near is not None
         # Few units show too little of the observed information. Some of the complete then stands in for it.
         share = jnp.where(near, jnp.maximum((weights > 0).sum(dtype=weights.dtype), 1) ** -3, 1)
         cloud = belief.cloud._replace(probabilities=share * belief.cloud.probabilities)
@@ -77,4 +78,4 @@ class Marginal(Quadrature):
 
 def once_near(belief: Belief, near: Array) -> Belief:
     """Tell a `Marginal` belief whether the fit is near."""
-    return belief._replace(state=(belief.state, near))
+    return belief._replace(near=near)

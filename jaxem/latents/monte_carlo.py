@@ -36,6 +36,7 @@ class MonteCarlo(Real):
     log_latent: LogLatent | None = None
     _: KW_ONLY
     num_draws: int | None = None
+    remembers = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
