@@ -12,7 +12,9 @@ from jaxem.engine import quasi_newton
 from jaxem.engine.coordinates import Chart
 from jaxem.engine.quasi_newton import Memory, Slope
 
-_MAX_EVALUATIONS = 100
+_MAX_EVALUATIONS, _MAX_ROUNDS = 100, 4
+# Gains for each unit of weight: one that shows the start to be far off, and one of a step that is back within reach.
+_FAR_GAIN, _WITHIN_REACH = 10.0, 0.03
 # The longest move of a logarithmic coordinate in one step.
 _LOG_STRIDE = 4.0
 _LEAST_TRUST = 1e-10
@@ -25,7 +27,7 @@ class Hill(NamedTuple):
 
     Attributes:
         evaluate: gives the value and the gradient in one pass; `value` and `gradient` give one each.
-        information: an estimate of the curvature along each coordinate.
+        information: gives an estimate of the curvature along each coordinate.
         noise: how much of a value may be rounding.
     """
 
@@ -33,21 +35,21 @@ class Hill(NamedTuple):
     value: Callable[[Array], Array]
     gradient: Callable[[Array], Array]
     chart: Chart
-    information: Array
+    information: Callable[[Array], Array]
     noise: Array
 
-    def slope(self, position: Array, gradient: Array) -> Slope:
+    def slope(self, information: Array, position: Array, gradient: Array) -> Slope:
         """Precondition a gradient, dropping the entries that ask for a move too small to represent."""
         # Near a boundary the squared scores vanish faster than the curvature does.
         least = jnp.where(self.chart.inward != 0, jnp.abs(gradient), gradient**2)
-        curvature = jnp.maximum(self.information, least)
+        curvature = jnp.maximum(information, least)
         ascent = gradient / jnp.where(curvature > 0, curvature, 1)
         # Far from the maximum they are much too large. A step that can be felt lets the search find the true scale.
         resolution, far = self.chart.resolution, gradient * ascent > 1e-3
         # One outlier makes the slope in a log scale steep, and yet only one row's worth in this metric.
         far |= (self.chart.inward != 0) & (jnp.abs(gradient) > _STEEP)
         ascent = jnp.where(far, jnp.sign(ascent) * jnp.maximum(jnp.abs(ascent), 64 * resolution), ascent)
-        lost = jnp.abs(ascent) <= 0.5 * resolution
+        lost = jnp.abs(self.chart.confined(position, gradient, ascent)) <= 0.5 * resolution
         return Slope(position, jnp.where(lost, 0, gradient), jnp.where(lost, 0, ascent))
 
 
@@ -55,18 +57,21 @@ class Climb(NamedTuple):
     """The outcome of an ascent.
 
     Attributes:
-        first_gradient: the gradient where it began.
+        first_gradient, information: those where it began.
         headroom: twice the gain that the curvature along that gradient left room for, if it was measured.
         stuck: whether it could not move and never will.
     """
 
     position: Array
     first_gradient: Array
+    information: Array
     headroom: Array | float
     stuck: Array
 
 
 class _Search(NamedTuple):
+    """A round of the ascent. `base` is the value where it began; it is `afar` once it has gained a great deal."""
+
     here: Slope
     value: Array
     step: Array
@@ -74,42 +79,62 @@ class _Search(NamedTuple):
     first_gradient: Array
     headroom: Array
     goal: Array
+    base: Array
+    afar: Array
     doubts: Array
     evaluations: Array
     done: Array
 
 
 def climb(hill: Hill, precision: float) -> Climb:
-    """Run L-BFGS, preconditioned by the information, until the distance left is `precision` times the first."""
-    start, inward = hill.chart.origin, hill.chart.inward
+    """Run L-BFGS, preconditioned by the information, until the distance left is `precision` times the first.
+
+    Far from the maximum the information is no guide, and one coordinate's gain hides what the others lose. There
+    each follows the sign of its own slope, until a new round can begin with the information of that place.
+    """
+    start = hill.chart.origin
+
+    def one_round(state: tuple[Climb, Array, Array]) -> tuple[Climb, Array, Array]:
+        so_far, rounds, _ = state
+        information = hill.information(so_far.position)
+        search = _run(hill, information, so_far.position, precision)
+        position = search.here.position
+        opening = trees.select(rounds == 0, (search.first_gradient, information, search.headroom), so_far[1:4])
+        return Climb(position, *opening, (position == start).all()), rounds + 1, search.afar
+
+    blank = Climb(start, start, start, jnp.zeros((), start.dtype), jnp.array(False))
+    state = (blank, jnp.zeros((), jnp.int32), jnp.array(True))
+    return lax.while_loop(lambda state: state[2] & (state[1] < _MAX_ROUNDS), one_round, state)[0]
+
+
+def _run(hill: Hill, information: Array, start: Array, precision: float) -> _Search:
     negligible = (4 * jnp.finfo(start.dtype).eps) ** 2
 
     def try_step(search: _Search) -> _Search:
         first, old = search.evaluations == 0, search.here
         value, gradient = hill.evaluate(old.position + search.step)
-        new = hill.slope(old.position + search.step, gradient)
-        gain = value - search.value
-        accepted = first | quasi_newton.improves(gain, hill.noise, old, new)
+        new = hill.slope(information, old.position + search.step, gradient)
+        gain, base = value - search.value, jnp.where(first, value, search.base)
+        no_worse = jnp.isfinite(value + gradient @ search.step) & (value >= base)
+        accepted = first | jnp.where(search.afar, no_worse, quasi_newton.improves(gain, hill.noise, old, new))
+        afar = search.afar | (accepted & (value - base > _FAR_GAIN + 4 * hill.noise))
         memory, _ = quasi_newton.remember(search.memory, old, new, accepted & ~first, least=0.02)
-        here = trees.select(accepted, new, old)
+        here = trees.select(accepted, new._replace(gradient=jnp.where(afar, gradient, new.gradient)), old)
 
-        onward = quasi_newton.direction(memory, here, rescale=True)
-        onward = jnp.where(inward != 0, jnp.clip(onward, -_LOG_STRIDE, _LOG_STRIDE), onward)
-        onward = jnp.where(onward @ here.gradient > 0, onward, here.ascent)
         before, after = old.gradient @ search.step, new.gradient @ search.step
         shorter = search.step * jnp.clip(jnp.nan_to_num(before / (before - after)), 0.1, 0.5)
         # A wild overshoot along some coordinates must not hold back those whose slope it has hardly changed.
         calm = jnp.abs(new.gradient - old.gradient) < 0.5 * jnp.abs(old.gradient)
         shorter = jnp.where(calm & (after < -1e3 * before), search.step, shorter)
-        step = jnp.where(accepted, onward, shorter)
+        step = jnp.where(accepted, _onward(hill.chart, memory, here, search.step, afar), shorter)
         measured = (old.position == start).all() & jnp.isfinite(value) & (after < before) & (search.evaluations < 8)
 
         left = jnp.maximum(here.gradient @ step, jnp.where(accepted, here.gradient @ here.ascent, 0))
         # Near the end of a fit, so small a share of the distance would be finer than the coordinates' rounding.
         goal = jnp.clip(start.size * negligible, precision**2 * left, _ROUGHEST**2 * left)
-        goal = jnp.where(first, goal, search.goal)
-        # Steps refused on the evidence of gradients alone mean that rounding has taken over.
-        doubts = search.doubts + (~accepted & (jnp.abs(gain) <= hill.noise))
+        goal = jnp.where(afar, _WITHIN_REACH, jnp.where(first, goal, search.goal))
+        # Short steps refused on the evidence of gradients alone mean that rounding has taken over.
+        doubts = search.doubts + (~accepted & (jnp.abs(gain) <= hill.noise) & (before < 1e-4))
         going = (left > jnp.maximum(goal, negligible)) & (doubts < 3) & (here.position + step != here.position).any()
         return _Search(
             here=here,
@@ -119,6 +144,8 @@ def climb(hill: Hill, precision: float) -> Climb:
             first_gradient=jnp.where(first, gradient, search.first_gradient),
             headroom=jnp.where(measured, jnp.minimum(search.headroom, before**2 / (before - after)), search.headroom),
             goal=goal,
+            base=base,
+            afar=afar,
             doubts=doubts,
             evaluations=search.evaluations + 1,
             done=~going | (search.evaluations >= _MAX_EVALUATIONS),
@@ -133,12 +160,24 @@ def climb(hill: Hill, precision: float) -> Climb:
         first_gradient=zeros,
         headroom=zero + jnp.inf,
         goal=zero,
+        base=zero,
+        afar=jnp.array(False),
         doubts=count,
         evaluations=count,
         done=jnp.array(False),
     )
-    search = lax.while_loop(lambda search: ~search.done, try_step, search)
-    return Climb(search.here.position, search.first_gradient, search.headroom, (search.here.position == start).all())
+    return lax.while_loop(lambda search: ~search.done, try_step, search)
+
+
+def _onward(chart: Chart, memory: Memory, here: Slope, last: Array, afar: Array) -> Array:
+    """Return the step after one that was kept. From `afar` that is Rprop's (Riedmiller and Braun, 1993)."""
+    by_signs = jnp.where(jnp.sign(last) == jnp.sign(here.gradient), 2 * last, -last / 4)
+    # A probability that is no longer felt would run on until it underflows.
+    by_signs = jnp.where((chart.inward * last < 0) & (jnp.abs(here.gradient) < 1e-4), 0, by_signs)
+    step = jnp.where(afar, by_signs, quasi_newton.direction(memory, here, rescale=True))
+    step = jnp.where(chart.inward != 0, jnp.clip(step, -_LOG_STRIDE, _LOG_STRIDE), step)
+    step, plain = (chart.confined(here.position, here.gradient, move) for move in (step, here.ascent))
+    return jnp.where(step @ here.gradient > 0, step, plain)
 
 
 class OptimizerState(NamedTuple):
@@ -161,7 +200,7 @@ def follow(
 
     Q is evaluated on the way only if the optimizer reads it. `at_anchor` says that it is zero at the start.
     """
-    chart = hill.chart
+    chart, information = hill.chart, hill.information(hill.chart.origin)
     update = optax.with_extra_args_support(optimizer).update
 
     def loss(tree: Any) -> Array:
@@ -169,7 +208,7 @@ def follow(
 
     def trust_at(gradient: Array) -> tuple[Array, Array]:
         """Restore the trust that was lost at a maximum once Q is steep again, as on a new batch."""
-        slope = lax.stop_gradient(hill.slope(chart.origin, gradient))
+        slope = lax.stop_gradient(hill.slope(information, chart.origin, gradient))
         steepness = jnp.sqrt(slope.gradient @ slope.ascent)
         revived = steepness > jnp.maximum(10 * state.steepness, 3e-3)
         return jnp.where(revived, 1, state.trust), steepness
@@ -197,5 +236,5 @@ def follow(
     still_rising = gradient @ (position - start) > 0
     trust, steepness = trust_at(first_gradient)
     trust = jnp.where(rose, jnp.minimum(trust * jnp.where(still_rising, 2, 1), 1), trust / 4)
-    climb = Climb(jnp.where(rose, position, start), first_gradient, jnp.inf, trust < _LEAST_TRUST)
+    climb = Climb(jnp.where(rose, position, start), first_gradient, information, jnp.inf, trust < _LEAST_TRUST)
     return climb, OptimizerState(inner, jnp.maximum(trust, _LEAST_TRUST), steepness)

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,20 @@ from jaxem.form import Params
 from jaxem.model import Model, held_by_path
 
 
+class Leash(NamedTuple):
+    """Limits on a single step.
+
+    Attributes:
+        resting: whether each leaf is to stay.
+        fall: how far a logarithmic coordinate may go towards its boundary.
+        grain: the least slope, in units of its resolution, that leads it there.
+    """
+
+    resting: tuple[Array, ...]
+    fall: Array
+    grain: Array
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Space:
@@ -26,12 +40,14 @@ class Space:
         masks: the held entries of a partly held leaf, and None for the others.
         held: whether the leaf is held whole.
         names: the top-level name that the leaf lies under.
+        leash: further limits for a single step.
     """
 
     masks: tuple[Array | None, ...]
     held: tuple[bool, ...] = field(metadata={"static": True})
     constraints: tuple[Constraint, ...] = field(metadata={"static": True})
     names: tuple[str, ...] = field(metadata={"static": True})
+    leash: Leash | None = None
 
     @property
     def touched(self) -> tuple[bool, ...]:
@@ -94,6 +110,7 @@ class Chart:
         for i in self._present:
             if moving is None or moving[i]:
                 boundary, mask = space.constraints[i].on_boundary(self._anchor[i]), space.masks[i]
+                boundary = boundary if space.leash is None else boundary | space.leash.resting[i]
                 self._pinned[i] = boundary if mask is None else boundary | mask
         self.origin = self.locate(anchor)
 
@@ -156,6 +173,18 @@ class Chart:
             return jnp.full_like(leaf, 1 / leaf.shape[-1] if constraint.event_ndim == 2 else 1)
 
         return self._gather(share)
+
+    def confined(self, position: Array, gradient: Array, step: Array) -> Array:
+        """Return as much of a step from `position` as the leash allows."""
+        leash = self._space.leash
+        if leash is None:
+            return step
+        inward = self.inward
+        fallen = inward * (self.origin - position)
+        # As a pivot falls its slope falls with it, and its rounding grows. Where they meet, it is at the boundary.
+        room = jnp.log(jnp.abs(gradient) / (leash.grain * self.resolution)) / 2 - jnp.maximum(fallen, 0) / 2
+        room = jnp.fmin(jnp.maximum(room, 0), leash.fall - fallen)
+        return jnp.where(inward * step < -room, jnp.where(room > 1e-3, -inward * room, 0), step)
 
     def as_tree(self, coordinates: Array) -> Params:
         """Arrange coordinates like the parameters, with zeros for held leaves."""

@@ -4,15 +4,13 @@ The EM map appears once in the program, whether a step is plain or extrapolated.
 lets a caller stop between any two steps.
 """
 
-import dataclasses
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxem import trees
-from jaxem.engine import averaging
-from jaxem.engine.acceleration import SLOW_GAIN
+from jaxem.engine import averaging, phases
 from jaxem.engine.ascent import OptimizerState, start_optimizer
 from jaxem.engine.averaging import Average
 from jaxem.engine.coordinates import Chart
@@ -23,9 +21,7 @@ from jaxem.engine.result import Status
 from jaxem.engine.steering import Course, Settings, Trial, set_out, steer
 from jaxem.engine.surrogate import q_gain
 from jaxem.form import Params
-from jaxem.latents.marginal import Marginal, once_near
 from jaxem.latents.monte_carlo import MonteCarlo
-from jaxem.latents.quadrature import Quadrature
 from jaxem.latents.sampler import Sampler
 from jaxem.tracing import shortcut, without_derivatives
 
@@ -48,8 +44,7 @@ class Point(NamedTuple):
 class Run(NamedTuple):
     """The best point so far, and the parameters to try next. `steps` is -1 until the start has had its E-step.
 
-    A random E-step has no best point, only a latest, and carries its `sampler` from step to step. A run by
-    a rule is `near` once EM has slowed down.
+    A random E-step has no best point, only a latest, and carries its `sampler` from step to step.
     """
 
     point: Point
@@ -58,7 +53,7 @@ class Run(NamedTuple):
     status: Array
     course: Course | Average | None
     sampler: Sampler | None
-    near: Array
+    phase: phases.Phase
 
 
 def begin(problem: Problem, settings: Settings, params: Params, optimizer_state: OptimizerState | None) -> Run:
@@ -79,20 +74,20 @@ def begin(problem: Problem, settings: Settings, params: Params, optimizer_state:
         jnp.int32(RUNNING),
         None if settings.textbook else course,
         sampler,
-        jnp.array(False),
+        phases.start(),
     )
 
 
 def advance(problem: Problem, settings: Settings, run: Run) -> Run:
     """Evaluate the candidate, keep it if it is sound, and choose the next."""
     old, params, total = run.point, run.candidate, problem.survey.total
-    problem = _on_the_likelihood(problem, params) if settings.accelerate else problem
+    problem = phases.on_the_likelihood(problem, params) if settings.accelerate else problem
     expectation = expect(problem, params, previous=run.sampler)
-    if isinstance(problem.model.latent, Marginal):
-        near = run.near | (expectation.objective - old.objective < SLOW_GAIN * total)
-        expectation, run = expectation._replace(belief=once_near(expectation.belief, near)), run._replace(near=near)
+    leaping = jnp.array(False) if run.course is None else run.course.leaping
+    gain = expectation.objective - old.objective
+    stage, expectation, phase = phases.enter(problem, run.phase, params, expectation, gain, leaping)
     update = maximize(
-        problem,
+        stage,
         params,
         expectation,
         old.next_optimizer_state,
@@ -112,13 +107,17 @@ def advance(problem: Problem, settings: Settings, run: Run) -> Run:
     )
 
     first = ~jnp.isfinite(old.objective)
-    gain, noise = objective - old.objective, jnp.maximum(noise, old.noise)
+    noise = jnp.maximum(noise, old.noise)
     finite = jnp.isfinite(objective) & ~trees.has_nan(params)
     fell = gain < -(8 * noise + 0.1 * problem.eps**0.5 * (total + jnp.abs(objective)))
     if problem.model.latent.approximate:
         fell = _lowers_q(problem, params, expectation, update, fell)
     failure = jnp.where(finite, jnp.where(fell, Status.DECREASED, RUNNING), Status.NOT_FINITE)
+    # A step that leaves some parameters out says as little about the end as a first step does.
+    gain = jnp.where(phase.placing, jnp.inf, gain)
     steep = update.slack > jnp.maximum(problem.eps**0.85, settings.tol**2)
+    if problem.model.latent.approximate:
+        steep &= update.slack * total > noise
     stalled = update.stuck & steep & (gain <= noise)
 
     trial = Trial(expectation, update, gain, noise, sound=finite & ~fell)
@@ -137,7 +136,8 @@ def advance(problem: Problem, settings: Settings, run: Run) -> Run:
         failure = jnp.where(run.course.leaping, RUNNING, failure)
         accepted, course, candidate, arrived, wanders = steer(problem, settings, run.course, params, trial)
         candidate = trees.select(accepted, candidate, old.successor)
-        ending = jnp.where(arrived | wanders, jnp.where(steep, Status.STALLED, Status.CONVERGED), RUNNING)
+        short = steep | phases.is_frozen(problem, params, expectation)
+        ending = jnp.where(arrived | wanders, jnp.where(short, Status.STALLED, Status.CONVERGED), RUNNING)
         ending = jnp.where(accepted & stalled, Status.STALLED, ending)
 
     failed = failure != RUNNING
@@ -147,19 +147,8 @@ def advance(problem: Problem, settings: Settings, run: Run) -> Run:
     point = trees.select(accepted | first, new, old)
     sampler = None if run.sampler is None else trees.select(accepted, expectation.belief.state, run.sampler)
     return Run(
-        point, trees.select(failed, point.params, candidate), steps, status.astype(jnp.int32), course, sampler, run.near
+        point, trees.select(failed, point.params, candidate), steps, status.astype(jnp.int32), course, sampler, phase
     )
-
-
-def _on_the_likelihood(problem: Problem, params: Params) -> Problem:
-    """Let the M-step of a rule climb the likelihood, unless Q is far cheaper or the user says how to raise it."""
-    model, latent = problem.model, problem.model.latent
-    if not isinstance(latent, Quadrature) or model.maximize or model.form or problem.optimizer:
-        return problem
-    if latent.grid_for(problem.subject, params) is not None:
-        return problem
-    marginal = Marginal(latent.num_points, latent.shape, latent.log_latent)
-    return dataclasses.replace(problem, model=dataclasses.replace(model, latent=marginal))
 
 
 def _lowers_q(problem: Problem, params: Params, expectation: Expectation, update: Update, fell: Array) -> Array:

@@ -92,11 +92,13 @@ def _ascend(
         gain, gradient = q_gain_and_gradient(problem, params, expectation, chart.params(position))
         return gain, chart.pull_back(position, gradient)
 
-    estimate = squared_scores if expanded is None else expanded_information
-    information = without_derivatives(
-        lambda: estimate(problem, params, base, functools.partial(chart.pull_back, chart.origin), expectation),
-        differentiable,
-    )
+    def information(position: Array) -> Array:
+        estimate = squared_scores if expanded is None else expanded_information
+        pull_back = functools.partial(chart.pull_back, position)
+        return without_derivatives(
+            lambda: estimate(problem, params, chart.params(position), pull_back, expectation), differentiable
+        )
+
     hill = Hill(
         evaluate,
         lambda position: q_gain(problem, params, expectation, chart.params(position)),
@@ -108,7 +110,7 @@ def _ascend(
     if problem.optimizer is None:
         precision = 1e-2 if rough else problem.eps**0.55
         climb = without_derivatives(lambda: ascent.climb(hill, precision), differentiable)
-        position = _as_maximum(hill, climb.position) if differentiable else climb.position
+        position = _as_maximum(hill, climb.information, climb.position) if differentiable else climb.position
     else:
         assert optimizer_state is not None
         climb, optimizer_state = ascent.follow(
@@ -127,7 +129,7 @@ def _ascend(
         # The sums may be too coarse for what they lead to: a tight cluster, far from the centre, found in one step.
         defined &= expanded.is_accurate(expanded.natural(reached), expectation.sums)
     reached = trees.select(defined, reached, chart.params(jnp.full_like(position, jnp.nan)))
-    slope = hill.slope(chart.origin, climb.first_gradient)
+    slope = hill.slope(climb.information, chart.origin, climb.first_gradient)
     correction = jnp.where(climb.stuck, 0, slope.ascent) - (position - chart.origin)
     return Update(
         params=reached,
@@ -215,16 +217,16 @@ def _with_implied_constraints(problem: Problem, params: Params) -> Problem:
     return dataclasses.replace(problem, space=dataclasses.replace(space, constraints=constraints))
 
 
-def _as_maximum(hill: Hill, position: Array) -> Array:
+def _as_maximum(hill: Hill, information: Array, position: Array) -> Array:
     """Give the end of an ascent the derivatives of the maximum of Q."""
-    informed = hill.information > jnp.finfo(position.dtype).tiny ** 0.4
-    curvature = jnp.where(informed, hill.information, 1)
+    informed = information > jnp.finfo(position.dtype).tiny ** 0.4
+    curvature = jnp.where(informed, information, 1)
 
     def residual(position: Array) -> Array:
         return jnp.where(informed, hill.gradient(position) / curvature, hill.chart.origin - position)
 
     def is_maximum() -> Array:
-        slope = hill.slope(position, hill.gradient(position))
+        slope = hill.slope(information, position, hill.gradient(position))
         return slope.gradient @ slope.ascent < 1e-4
 
     return linear.at_root(residual, position, jnp.sqrt(curvature), without_derivatives(is_maximum, True))

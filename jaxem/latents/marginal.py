@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jax import Array
 
+from jaxem.latents.drift import drift_of
 from jaxem.latents.integrand import harmless, size_for, unit_weights
 from jaxem.latents.latent import Addends, Inferred, Subject, Term
 from jaxem.latents.quadrature import Quadrature
@@ -27,14 +28,15 @@ _PROBES = 6
 class Marginal(Quadrature):
     """A rule whose terms are the likelihood once the fit is `near`, and Q before: from afar EM is the safer.
 
-    A fit's own derivatives never pass through it.
+    A fit's own derivatives never pass through it. With no closed form to serve, its statistics are the `Drift`.
     """
 
     _order = 1
 
     def expect(self, subject: Subject, params: PyTree, previous: None) -> Inferred:
         finding = self._adapt(subject, params)
-        return self._conclude(subject, params, finding._replace(state=finding.log_evidence))
+        inferred = self._conclude(subject, params, finding._replace(state=finding.log_evidence))
+        return inferred._replace(stats=drift_of(subject.rows, finding.cloud))
 
     def terms(self, subject: Subject, belief: Belief) -> list[Term]:
         known, near, weights = belief.state, belief.near, unit_weights(subject.rows)

@@ -43,7 +43,9 @@ class _Integral(NamedTuple):
     @property
     def cancelled(self) -> Array:
         """The size of what cancels in the evidence. Far from the origin, the rounding of z itself shows."""
-        return self.peak.size + apply(jnp.abs(self.peak.whitener), jnp.abs(self.peak.mode)).sum(1)
+        _, _, size, root, whitener, *_ = self.peak
+        collinearity = ((root**2).sum(2) * (whitener**2).sum(1)).sum(1)
+        return size + collinearity + apply(jnp.abs(whitener), jnp.abs(self.peak.mode)).sum(1)
 
 
 @dataclass(frozen=True)

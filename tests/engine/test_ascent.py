@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.scipy.stats import norm
+from scipy import special, stats
 
 import jaxem
 from jaxem.engine import ascent
@@ -25,7 +27,7 @@ def scale_after_climb(variance, information):
     def gain(position):
         return q(position) - q(chart.origin)
 
-    hill = ascent.Hill(jax.value_and_grad(gain), gain, jax.grad(gain), chart, information, jnp.array(1e-6))
+    hill = ascent.Hill(jax.value_and_grad(gain), gain, jax.grad(gain), chart, lambda _: information, jnp.array(1e-6))
     return chart.params(ascent.climb(hill, 1e-2).position)["scale"]
 
 
@@ -36,3 +38,21 @@ def test_an_outlier_does_not_freeze_a_scale():
 
 def test_a_wild_step_in_one_coordinate_does_not_stop_another():
     assert scale_after_climb(0.01, np.array([1e-36, 1.0])) < 1
+
+
+def two_normals(params, x, z):
+    return jnp.log(params["weights"][z]) + norm.logpdf(x, params["means"][z], params["scales"][z])
+
+
+@pytest.mark.parametrize(("count", "size"), [(3, 1e3), (20, 1e3), (3, 1e6), (20, 1e6), (20, 1e8)])
+def test_a_step_among_outliers_is_that_of_em(count, size, rng):
+    x = np.r_[size * rng.normal(size=count), rng.normal(size=2000 - count) + 5 * (np.arange(2000 - count) % 2)]
+    start = {"weights": np.array([0.5, 0.5]), "means": np.array([-1.0, 4.0]), "scales": np.array([1.5, 2.0])}
+    shares = special.softmax(stats.norm.logpdf(x[:, None], start["means"], start["scales"]), 1)
+    means = x @ shares / shares.sum(0)
+    scales = np.sqrt((shares * (x[:, None] - means) ** 2).sum(0) / shares.sum(0))
+    constraints = {"weights": jaxem.constraints.simplex, "scales": jaxem.constraints.positive}
+    found = jaxem.step(jaxem.Model(two_normals, jaxem.Discrete(2), constraints=constraints, automatic=False), start, x)
+    np.testing.assert_allclose(found["scales"], scales, rtol=0.01)
+    np.testing.assert_allclose((found["means"] - means) / scales, 0, atol=0.01)
+    np.testing.assert_allclose(found["weights"], shares.mean(0), atol=2e-3)

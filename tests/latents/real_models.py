@@ -32,8 +32,8 @@ def growth_prior(params, z):
     return multivariate_normal.logpdf(z, jnp.zeros(2), params["covariance"])
 
 
-def growth_model(latent):
-    return jaxem.Model(growth, latent, constraints={"variance": positive, "covariance": positive_definite})
+def growth_model(latent, **hooks):
+    return jaxem.Model(growth, latent, constraints={"variance": positive, "covariance": positive_definite}, **hooks)
 
 
 GROWTH_START = {"fixed": np.zeros(2), "covariance": np.eye(2), "variance": 1.0}

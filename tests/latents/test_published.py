@@ -4,10 +4,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.scipy.stats import norm
+from scipy import optimize, stats
 
 import jaxem
 from jaxem.constraints import positive, simplex, unit_interval
-from tests.helpers import assert_close
+from tests.helpers import assert_close, quiet_fit
 from tests.latents import real_models as real
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
@@ -35,7 +36,9 @@ def test_lsat_by_monte_carlo(reference):
         assert (error < 0.05 * np.array(expected[f"se_{name}"])).all()
 
 
-@pytest.mark.parametrize(("unit", "offset"), [(1, 0), (1, 1e3), (1e-3, 0), (1e4, 0)])
+@pytest.mark.parametrize(
+    ("unit", "offset"), [(1, 0), (1, 1e3), (1e-3, 0), (1e4, 0), (1, 2e4), (1, 3e4), (1e-7, 0), (1e-10, 0)]
+)
 def test_sleepstudy_in_any_units(reference, unit, offset):
     table, case = reference("sleepstudy")
     model, expected = real.growth_model(jaxem.Laplace(2, real.growth_prior)), case["recomputed"]
@@ -45,6 +48,55 @@ def test_sleepstudy_in_any_units(reference, unit, offset):
     np.testing.assert_allclose(result.params["fixed"] / unit - np.array([offset, 0]), expected["fixed"], rtol=1e-4)
     np.testing.assert_allclose(result.params["covariance"] / unit**2, expected["random_covariance"], rtol=2e-3)
     np.testing.assert_allclose(result.params["variance"] / unit**2, expected["residual_variance"], rtol=1e-4)
+
+
+def sleepstudy(table, offset=0):
+    return {"data": {"y": table["reaction"] + offset, "t": table["days"]}, "groups": table["subject"]}
+
+
+def test_sleepstudy_from_any_start(reference, rng):
+    """A tiny covariance lies on a plateau, and a distant mean leads to a singular one."""
+    table, case = reference("sleepstudy")
+    model = real.growth_model(jaxem.Laplace(2, real.growth_prior))
+    for spread, variance, offset in [(0.25, 1e4, 0), *10 ** rng.uniform([-1, -1, 1], [5, 5, 4.5], (12, 3))]:
+        start = real.GROWTH_START | {"covariance": spread * np.eye(2), "variance": float(variance)}
+        result = jaxem.fit(model, init=start, **sleepstudy(table, offset))
+        np.testing.assert_allclose(result.log_likelihood, case["recomputed"]["loglik"], atol=3e-3)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_maximum_at_a_singular_covariance(reference, seed):
+    """Rounding near it must not pass for gain."""
+    table, rng, design = reference("sleepstudy")[0], np.random.default_rng(seed), np.c_[np.ones(10), np.arange(10)]
+    y = design @ [250, 10] + rng.normal(0, 25, (18, 10)) + seed % 2 * rng.normal(0, 20, (18, 1))
+
+    def loss(p):
+        effects = design @ [[p[0], 0], [p[1], p[2]]]
+        line = design @ np.linalg.lstsq(design, y.mean(0))[0]
+        return -stats.multivariate_normal.logpdf(y, line, effects @ effects.T + p[3] ** 2 * np.eye(10)).sum()
+
+    model = real.growth_model(jaxem.Laplace(2, real.growth_prior))
+    result = jaxem.fit(model, init=real.GROWTH_START, **sleepstudy(table.assign(reaction=y.ravel())))
+    np.testing.assert_allclose(result.log_likelihood, -optimize.minimize(loss, [10, 1, 2, 25]).fun, atol=0.015)
+
+
+def test_a_closed_form_that_rounding_stops_has_not_converged(reference):
+    def statistics(params, row, z):
+        x = jnp.array([1, row["t"]])
+        residual = row["y"] - x @ (params["fixed"] + z)
+        return 1.0, jnp.outer(x, x), x * residual, residual**2, jnp.outer(z, z)
+
+    def maximize(params, stats):
+        count, gram, cross, squares, spread = stats
+        change = jnp.linalg.solve(gram, cross)
+        variance = (squares - change @ cross) / count
+        return {"fixed": params["fixed"] + change, "variance": variance, "covariance": spread / count}
+
+    table, case = reference("sleepstudy")
+    model = real.growth_model(jaxem.Laplace(2, real.growth_prior), statistics=statistics, maximize=maximize)
+    result = jaxem.fit(model, init=real.GROWTH_START, **sleepstudy(table, 1e3))
+    np.testing.assert_allclose(result.log_likelihood, case["recomputed"]["loglik"], atol=2e-3)
+    assert not quiet_fit(model, init=real.GROWTH_START, **sleepstudy(table, 1e5)).converged
 
 
 def test_affairs(reference):
