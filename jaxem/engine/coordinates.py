@@ -132,7 +132,8 @@ class Chart:
         leaves = jax.tree.leaves(gradient)
 
         def moving_leaves(coordinates: Array) -> list[Array]:
-            return [jax.tree.leaves(self.params(coordinates))[i] for i in self._pinned]
+            values = jax.tree.leaves(self.params(coordinates))
+            return [values[i] for i in self._pinned]
 
         return jax.vjp(moving_leaves, coordinates)[1]([leaves[i] for i in self._pinned])[0]
 
