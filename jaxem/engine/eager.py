@@ -28,8 +28,6 @@ from jaxem.engine.starts import nth
 from jaxem.engine.steering import Settings
 from jaxem.form import Params
 
-USUAL_STEPS = 1000
-
 _STRETCH_SECONDS = 0.25
 _QUIET_SECONDS = 2.0
 _FIRST_STEPS = 256
@@ -70,10 +68,9 @@ def trace(problem: Problem, settings: Settings, search: Search) -> Iterator[jax.
 
 
 class _Conclusion(NamedTuple):
-    """A result with all pages of its history, that history as most fits want it, and whether it may be a saddle."""
+    """A result with all pages of its history, and whether it may be a saddle."""
 
     result: Result
-    usual_history: Array
     doubtful: Array
 
 
@@ -121,12 +118,12 @@ class _Job:
 
     def result(self) -> Result:
         """Return the result so far, or say why there is none."""
-        result, usual_history, _ = self._conclude()
+        result = self._conclude().result
         if int(result.status) == Status.NOT_FINITE and not np.isfinite(np.asarray(result.history)[0]):
             start = nth(self.search.starts, 0)
             refuse_start(self.problem, start, row_evidence(self.problem, start))
-        changes, length = {"history": usual_history}, int(self._settings.max_steps) + 1
-        if length != len(usual_history):
+        changes, length = {}, int(self._settings.max_steps) + 1
+        if length != len(result.history):
             changes["history"] = jax.device_put(np.asarray(result.history)[:length])
         if math.isnan(result.log_likelihood):
             changes["log_likelihood"] = total_evidence(self.problem, result.params)
@@ -192,7 +189,7 @@ def _conclude(problem: Problem, search: Search, first: bool) -> _Conclusion:
     """The `first` run has no other to be compared with."""
     best = searching.outcome(search.run, search.history, search.number) if first else searching.winner(problem, search)
     result = searching.describe(problem, best, search.starts)
-    return _Conclusion(result, result.history[: USUAL_STEPS + 1], searching.may_be_saddle(result, search.floor))
+    return _Conclusion(result, searching.may_be_saddle(result, search.floor))
 
 
 def _escape(problem: Problem, settings: Settings, search: Search, key: Array, attempt: int) -> Search:

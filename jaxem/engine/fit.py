@@ -31,6 +31,8 @@ from jaxem.scale.entry import takes_any_data
 
 # Two compilations at once take 170 MB more. Beyond so many entries, memory is dearer than a second.
 _MUCH_DATA = 1 << 20
+# The default history fills one page exactly, and need not be cut.
+_PAGE = 1001
 
 
 @takes_any_data
@@ -47,7 +49,7 @@ def fit(
     fixed: Any = (),
     optimizer: optax.GradientTransformation | None = None,
     optimizer_steps: int = 10,
-    max_steps: int = eager.USUAL_STEPS,
+    max_steps: int = 1000,
     tol: float | Array | None = None,
     accelerate: bool = True,
     restarts: int = 1,
@@ -98,7 +100,7 @@ def fit(
     optimizer_state = init.optimizer_state if isinstance(init, Result) and optimizer is not None else None
 
     # History comes in whole pages, so that another max_steps does not compile an eager fit anew.
-    capacity = (max_steps // 1024 + 1) * 1024
+    capacity = (max_steps // _PAGE + 1) * _PAGE
     # Under an outer jit, even the survey of constant data is traced.
     traced = trees.is_traced((problem, given, seed))
     problem = dataclasses.replace(problem, guarded=traced)
