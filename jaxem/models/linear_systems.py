@@ -17,7 +17,7 @@ from jaxem.latents.kalman import LinearGaussian
 from jaxem.latents.kalman.algebra import eliminate, padded
 from jaxem.latents.kalman.moments import Moments
 from jaxem.latents.kalman.orthogonal import orthogonalize
-from jaxem.latents.kalman.system import NAMES, Regression, as_dict, as_system, split_rows
+from jaxem.latents.kalman.system import NAMES, Regression, System, as_dict, as_system, split_rows
 from jaxem.model import Model
 from jaxem.models.noises import LEAST_RESOLVED, Resolvable, Semidefinite
 from jaxem.models.subspace import Windows, start_from
@@ -152,7 +152,8 @@ class StateSpace(Form):
         pivots = noise.pivots.at[2, :num_outcomes].set(halves + jnp.hypot(halves, floors))
         # A step takes no pivot below these. It need not lift one either, so it cannot lower Q.
         least = (LEAST_RESOLVED * jnp.finfo(pivots.dtype).eps * noise.sizes).at[0].max(_LEAST_INITIAL * pivots[1])
-        pivots = jnp.maximum(pivots, jnp.minimum(least, moments.pivots))
+        best, pivots = pivots, jnp.maximum(pivots, jnp.minimum(least, moments.pivots))
+        pivots = pivots.at[2].multiply(_shrinkage(system, best[2, :num_outcomes] / pivots[2, :num_outcomes]))
         covariances = linalg.symmetrize((noise.unit * pivots[:, None]) @ noise.unit.mT)
         new = new._replace(covariance=jnp.where(seen[:, None, None], covariances, new.covariance))
         return as_dict(Regression(*(each[i] for each in new)).resized(len(old.bias)) for i, old in enumerate(system))
@@ -181,6 +182,18 @@ class StateSpace(Form):
 
     def collapsed(self, params: Params, summary: Array) -> Array:
         return (eliminate(params["emission_covariance"]).pivots < 2 * summary).any()
+
+
+def _shrinkage(system: System, shortfalls: Array) -> Array:
+    """Return a factor for the outcomes' noise, whose best pivots are these shares of those that can be resolved.
+
+    A noise that is slight beside the states' has large directions that the data hardly see, and EM hardly moves. They
+    would hold the small ones up. A factor keeps all resolved, and this one goes half the way to the best.
+    """
+    _, dynamics, emission = system
+    from_states = ((emission.states @ dynamics.covariance) * emission.states).sum(1)
+    slight = (jnp.diagonal(emission.covariance) < 0.01 * from_states).all()
+    return jnp.where(slight, jnp.mean(shortfalls**2) ** 0.25, 1)
 
 
 def _unexplained_shares(sample: Array) -> Array:

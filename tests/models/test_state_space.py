@@ -180,6 +180,13 @@ def test_default_fits_follow_level_and_units(rng):
         assert_positive_definite(degenerate.params)
 
 
+def test_nearly_noiseless_outcomes_reach_their_maximum(rng):
+    params = random_system(rng, 2, 3) | {"emission_covariance": 1e-10 * np.eye(3)}
+    y = np.stack([simulate(rng, params, 25) for _ in range(20)])
+    result = quiet_fit(linear_gaussian_ssm(2), y)
+    assert result.log_likelihood > sum(Dense(params, each).log_likelihood for each in y)
+
+
 def test_integrator_chain_stays_positive_definite(rng):
     y = 1e3 * np.cumsum(np.cumsum(rng.normal(size=60)))[:, None]
     start = {"dynamics": np.eye(4) + np.eye(4, k=1), "emission": np.eye(1, 4)}
