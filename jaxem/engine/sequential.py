@@ -15,11 +15,12 @@ from jaxem.engine import arguments, intake
 from jaxem.engine.inference import Question, as_held, ask
 from jaxem.engine.intake import Intake
 from jaxem.form import Params
+from jaxem.latents.discrete import Enumerated
 from jaxem.latents.latent import Forecast, Sequential
 from jaxem.model import Model
+from jaxem.parts import gather
 from jaxem.rows import outcomes, with_outcomes
 from jaxem.scale.entry import takes_any_data
-from jaxem.scale.stream import Stream
 from jaxem.sequences import pick
 from jaxem.tracing import full_precision
 from jaxem.trees import PyTree
@@ -45,7 +46,7 @@ def sample_posterior(
 ) -> PyTree:
     """Draw `n` whole paths from p(z | x). A sequence's are (T, n, ...)."""
     arguments.require_count("n", n, least=1, most=2**31 - 1)
-    taken = _take_in(model, params, _in_memory(data), labels, lengths)
+    taken = _take_in(model, params, data, labels, lengths)
     keys = jax.random.split(arguments.typed_key(arguments.as_key(key)), n)
     return as_held(taken, ask(Question("draw"), taken, keys))
 
@@ -67,21 +68,21 @@ def forecast(
     rows, after an axis for the sequences if they differ.
     """
     arguments.require_count("horizon", horizon, least=1, most=2**31 - 1)
-    taken = _take_in(model, params, _in_memory(data), labels, lengths)
+    taken = _take_in(model, params, data, labels, lengths)
     assert taken.packing is not None
-    extent, rows = taken.packing.extent, taken.problem.rows.data
+    extent, rows = taken.packing.extent, taken.problem.rows
     if not trees.is_traced(extent.lengths) and not extent.lengths.all():
         raise ValueError(f"Sequence {extent.lengths.argmin()} is empty, so there is nothing to forecast from.")
     ends = taken.packing.places(np.arange(len(extent.lengths)), extent.lengths - 1)
-    states, last = pick((ask(Question("filtered"), taken), rows), ends)
-    ahead = _look_ahead(model, taken.params, states, last, _covariates(given, last, horizon), horizon)
+    states = pick(ask(Question("filtered"), taken), ends)
+    last = pick(rows.data, ends) if rows.layout is None else _gather(rows, ends).data
+    nested = _only_seems_to_have_covariates(model, taken.params, last)
+    last = {"y": last} if nested else last
+    ahead = _look_ahead(model, taken.params, states, last, _covariates(given, last, horizon), horizon, nested)
     return jax.tree.map(lambda leaf: leaf[0], ahead) if extent.kind == "single" else ahead
 
 
-def _in_memory(data: Any) -> Any:
-    if isinstance(data, Stream):
-        raise ValueError("data is a Stream, but this function needs its rows in memory. Give it one chunk.")
-    return data
+_gather = jax.jit(gather)
 
 
 def _take_in(model: Model, params: Params, data: Any, labels: Any, lengths: Any) -> Intake:
@@ -89,6 +90,23 @@ def _take_in(model: Model, params: Params, data: Any, labels: Any, lengths: Any)
     if not isinstance(model.latent, Sequential):
         raise ValueError(f"model must be a sequence model, but its latent is {type(model.latent).__name__}.")
     return intake.take_in(model, params, data, labels=labels, lengths=lengths)
+
+
+def _only_seems_to_have_covariates(model: Model, params: Params, rows: PyTree) -> bool:
+    """Tell whether "y" is but one of the outcomes, as a part of a product is. A form hands covariates back unfilled."""
+    form = model.form
+    unfilled: list[str] = []
+    if outcomes(rows) is rows or form is None or not isinstance(model.latent, Enumerated):
+        return False
+
+    def fill(params: Params, rows: PyTree) -> None:
+        probabilities = jnp.ones((model.latent.num_values, len(jax.tree.leaves(rows)[0])))
+        unfilled.extend(
+            name for name, value in form.fill(params, rows, probabilities, 0).items() if value is rows[name]
+        )
+
+    jax.eval_shape(fill, params, rows)
+    return not unfilled
 
 
 def _covariates(given: Any, last: PyTree, horizon: int) -> dict[str, Any]:
@@ -108,17 +126,19 @@ def _covariates(given: Any, last: PyTree, horizon: int) -> dict[str, Any]:
     return found
 
 
-@functools.partial(jax.jit, static_argnums=(0, 5))
+@functools.partial(jax.jit, static_argnums=(0, 5, 6))
 @full_precision
 def _look_ahead(
-    model: Model, params: Params, states: PyTree, last: PyTree, covariates: dict[str, Array], horizon: int
+    model: Model, params: Params, states: PyTree, last: PyTree, covariates: dict[str, Array], horizon: int, nested: bool
 ) -> Forecast:
     latent, form = model.latent, model.form
     assert isinstance(latent, Sequential)
 
     def fill(rows: PyTree, probabilities: Array) -> PyTree:
         assert form is not None
-        return form.fill(params, rows, probabilities, sum(leaf[0].size for leaf in jax.tree.leaves(rows)))
+        gaps = sum(leaf[0].size for leaf in jax.tree.leaves(rows))
+        filled = form.fill(params, rows["y"] if nested else rows, probabilities, gaps)
+        return {"y": filled} if nested else filled
 
     def one(state: PyTree, row: PyTree, covariates: dict[str, Array]) -> Forecast:
         unknown = jax.tree.map(lambda leaf: (leaf * jnp.nan)[None].repeat(horizon, 0), outcomes(row))

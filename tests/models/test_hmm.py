@@ -203,6 +203,14 @@ def test_forecasts_and_gaps(rng):
     assert_close(jaxem.impute(TWO, START, x)[20:], ahead.observations)
 
 
+@pytest.mark.exhaustive
+def test_a_part_named_y_is_forecast_with_the_others(rng):
+    model = hmm(families.Product({"x": families.Poisson(), "y": families.Poisson()}), 2)
+    params = {**CHAIN, "x.rates": np.array([[1.0], [4.0]]), "y.rates": np.array([[2.0], [9.0]])}
+    ahead = jaxem.forecast(model, params, {"x": rng.poisson(2, 20), "y": rng.poisson(5, 20)}, 3)
+    assert_close(ahead.observations, {name: ahead.states @ params[f"{name}.rates"] for name in "xy"})
+
+
 def test_mixture_emissions(rng):
     model = hmm(families.Gaussian("diag"), 2, mixture=2)
     truth = {**CHAIN, "weights": np.array([[0.3, 0.7], [0.5, 0.5]])}
