@@ -4,6 +4,7 @@ Row `t * C + c` is step t of lane c. Sequences follow one another within a lane.
 reaches the end of a lane goes on in the next, and a long one is thereby parallel in time.
 """
 
+import bisect
 import itertools
 import math
 from typing import Any, NamedTuple
@@ -239,9 +240,9 @@ def next_fit(starts: np.ndarray, room: int) -> np.ndarray:
 
     `starts` has the first row of each unit, and ends with the number of rows.
     """
-    firsts = [0]
+    firsts, numbers = [0], starts.data
     while firsts[-1] < len(starts) - 1:
-        firsts.append(int(starts.searchsorted(starts[firsts[-1]] + room, side="right")) - 1)
+        firsts.append(bisect.bisect_right(numbers, numbers[firsts[-1]] + int(room)) - 1)
     return np.array(firsts)
 
 
@@ -315,9 +316,15 @@ def _as_lengths(value: Any) -> Any:
     return lengths.astype(np.int32)
 
 
+def is_readable(arrays: PyTree) -> bool:
+    """Tell whether NumPy can read some arrays: none is traced, or partly in another process."""
+    leaves = jax.tree.leaves(arrays, is_leaf=trees.is_numbers)
+    return not trees.is_traced(arrays) and all(getattr(leaf, "is_fully_addressable", True) for leaf in leaves)
+
+
 def _on_host(array: Any) -> Any:
-    return array if trees.is_traced(array) else np.asarray(array)
+    return np.asarray(array) if is_readable(array) else array
 
 
 def _namespace(*arrays: Any) -> Any:
-    return jnp if trees.is_traced(arrays) else np
+    return np if is_readable(arrays) else jnp

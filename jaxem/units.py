@@ -80,11 +80,10 @@ def number_groups(groups: Any, size: int, dtype: np.dtype) -> Units:
     owners, order = name_groups(groups, size)[1], None
     xp: Any = jnp if trees.is_traced(owners) else np
     if xp is jnp:
-        count = largest = size
+        count, largest, ranks = size, size, jnp.argsort(jnp.argsort(owners))
     else:
         sizes, order = np.bincount(owners), gathering(owners)
-        count, largest = len(sizes), int(sizes.max())
-    ranks = xp.argsort(xp.argsort(owners, stable=True), stable=True)
+        count, largest, ranks = len(sizes), int(sizes.max()), _inverse(np.argsort(owners, stable=True))
     occupied = xp.arange(count) <= owners.max()
     return Units(owners, ranks.astype(np.int32), occupied.astype(dtype), depth_for(largest), order)
 
@@ -107,15 +106,24 @@ def name_groups(groups: Any, size: int) -> tuple[Any, Any]:
 
 def end_to_end(owners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the groups in the order of their first rows, and their sizes."""
-    members = np.argsort(np.unique(owners[_runs(owners)], return_index=True)[1])
-    return members, np.bincount(owners)[members]
+    sizes = np.bincount(owners)
+    firsts = np.full(len(sizes), len(owners))
+    np.minimum.at(firsts, owners, np.arange(len(owners)))
+    members = np.argsort(firsts)
+    return members, sizes[members]
 
 
 def gathering(owners: np.ndarray) -> Any:
     """Return `Units.order`."""
     if len(_runs(owners)) == owners.max() + 1:
         return None
-    return np.argsort(np.argsort(end_to_end(owners)[0])[owners], stable=True).astype(np.int32)
+    return np.argsort(_inverse(end_to_end(owners)[0])[owners], stable=True).astype(np.int32)
+
+
+def _inverse(permutation: np.ndarray) -> Any:
+    inverse = np.empty(len(permutation), np.int32)
+    inverse[permutation] = np.arange(len(permutation))
+    return inverse
 
 
 def _runs(values: Any) -> np.ndarray:

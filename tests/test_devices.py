@@ -8,9 +8,9 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
-import jaxem
-from tests.devices.one_of_two import LABELS, MODEL, X
+from tests.devices import one_of_two
 from tests.helpers import assert_close
 
 
@@ -34,27 +34,33 @@ def python(*arguments, num_devices):
 
 
 def assert_succeeds(process):
-    output, _ = process.communicate(timeout=280)
+    output, _ = process.communicate(timeout=1200)
     assert process.returncode == 0, output
 
 
-def test_four_devices():
-    with python("pytest", "-q", "-p", "no:cacheprovider", "tests/devices/on_four.py", num_devices=4) as process:
+def test_four_devices(request):
+    wanted = ["--exhaustive"] * request.config.getoption("--exhaustive")
+    with python(
+        "pytest", "-q", "-p", "no:cacheprovider", *wanted, "tests/devices/on_four.py", num_devices=4
+    ) as process:
         assert_succeeds(process)
 
 
-def test_two_processes_match_one(tmp_path, unoptimized):
+@pytest.mark.parametrize(
+    "name", ["rows", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("groups", "sequences"))]
+)
+def test_two_processes_match_one(tmp_path, unoptimized, name):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     paths = [tmp_path / f"{rank}.npz" for rank in range(2)]
     with (
-        python("tests.devices.one_of_two", port, 0, paths[0], num_devices=1) as first,
-        python("tests.devices.one_of_two", port, 1, paths[1], num_devices=1) as second,
+        python("tests.devices.one_of_two", port, 0, paths[0], name, num_devices=1) as first,
+        python("tests.devices.one_of_two", port, 1, paths[1], name, num_devices=1) as second,
     ):
-        expected = jaxem.fit(MODEL, X, labels=LABELS, tol=0, max_steps=3)
+        expected = one_of_two.fit(name)
         assert_succeeds(first)
         assert_succeeds(second)
     for path in paths:
         with np.load(path) as found:
-            assert_close(dict(found), {"log_likelihood": expected.log_likelihood, **expected.params}, rtol=1e-5)
+            assert_close(dict(found), expected, rtol=1e-5)

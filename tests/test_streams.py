@@ -9,7 +9,7 @@ import pytest
 
 import jaxem
 from jaxem.scale import reader, stream
-from tests import chains, helpers
+from tests import chains, helpers, tied
 from tests.helpers import assert_close, gaussian_start
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
@@ -213,6 +213,22 @@ def test_sequences(rng, longest):
     )
     for function in (jaxem.log_likelihood, jaxem.predict)[: 1 + (longest < 100)]:
         assert_close(function(HMM, CHAIN, jaxem.Stream(read, 3)), function(HMM, CHAIN, x, lengths=lengths))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("model", [jaxem.models.kmeans(3), jaxem.models.factor_analysis(1)], ids=["kmeans", "factors"])
+def test_other_models_have_the_same_start_and_fit(model):
+    x = np.c_[X, X[::-1]]
+    for data in (x, np.where(np.arange(x.size).reshape(x.shape) % 7 == 0, np.nan, x)):
+        assert_close(tied.fitted(model, None, stream_of(data)), tied.fitted(model, None, data), rtol=1e-3)
+
+
+@pytest.mark.exhaustive
+def test_selection_and_standard_errors():
+    models = [jaxem.models.gaussian_mixture(1, "diag"), MODEL]
+    found, expected = (jaxem.select(models, data, "icl") for data in (stream_of(X), X))
+    assert_close(found.scores, expected.scores)
+    assert_close(*(jaxem.standard_errors(MODEL, expected.result, data) for data in (stream_of(X), X)), rtol=1e-3)
 
 
 def test_online_em_ends_near_the_maximum(rng):

@@ -25,11 +25,6 @@ from jaxem.trees import PyTree
 T = TypeVar("T")
 
 
-def is_piecewise(problem: Problem) -> bool:
-    """Tell whether the latent sees only one part of the rows at a time."""
-    return problem.is_piecewise
-
-
 def infer(problem: Problem, params: Params, previous: PyTree, *, fitting: bool) -> Inferred:
     """Run the latent's E-step, on all rows or on each part."""
     latent, rows = problem.model.latent, problem.rows

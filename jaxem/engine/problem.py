@@ -87,7 +87,7 @@ class Problem:
     def is_piecewise(self) -> bool:
         """Whether the latent sees one part at a time, since it would hold something for each row of all it sees."""
         layout = self.rows.layout
-        return layout is not None and layout.intact and self.rows.is_tied
+        return layout is not None and layout.intact and (self.rows.is_tied or self.model.latent.approximate)
 
     @property
     def enumerated(self) -> Enumerated:

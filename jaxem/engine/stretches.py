@@ -50,7 +50,7 @@ def stretches_of(rows: Rows, survey: Survey, size: int, distances: Array) -> tup
     def own_stretches(part: Part) -> PyTree:
         assert part.rows.lanes is not None
         own = middles - part.number * part.rows.size
-        places, inside = steps_from(part.rows, own, distances)
+        places, inside = _steps_from(part.rows, own, distances)
         steps = jax.tree.map(lambda leaf: leaf[places.T], (part.rows.data, part.rows.labels))
         return zero_unless((own >= 0) & (own < part.rows.size), (*steps, inside.T, part.rows.lanes.steps.ravel()[own]))
 
@@ -59,15 +59,7 @@ def stretches_of(rows: Rows, survey: Survey, size: int, distances: Array) -> tup
     return dataclasses.replace(drawn, extras=None), Stretches(data, labels, inside, times)
 
 
-def located_coreset(rows: Rows, survey: Survey, size: int) -> tuple[Rows, Array]:
-    """Return the `coreset`, and where its rows came from. A row of no weight gets the place of another."""
-    drawn = coreset(dataclasses.replace(rows, labels=jnp.arange(rows.size, dtype=jnp.int32)), survey, size)
-    assert drawn.labels is not None
-    places = jnp.where(drawn.row_weights > 0, drawn.labels, drawn.labels[drawn.row_weights.argmax()])
-    return dataclasses.replace(drawn, labels=None if rows.labels is None else rows.labels[places]), places
-
-
-def steps_from(rows: Rows, origins: Array, distances: Array) -> tuple[Array, Array]:
+def _steps_from(rows: Rows, origins: Array, distances: Array) -> tuple[Array, Array]:
     """Return the rows, (W, M), at each distance in time from each origin, or else the origin, and which exist."""
     assert rows.lanes is not None
     (length, count), steps, origins = rows.lanes.steps.shape, rows.lanes.steps.ravel(), origins[None]

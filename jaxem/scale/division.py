@@ -34,6 +34,7 @@ class Division:
         firsts: (P + 1,) the first unit of each part.
         members: (S,) the user's number for each unit.
         room, capacity: how many rows and units a part has, with its padding. The last unit is always spare.
+        depth: that of the groups' `Units`.
         packing: where sequences go; None for groups.
     """
 
@@ -42,6 +43,7 @@ class Division:
     members: np.ndarray
     room: int
     capacity: int
+    depth: int
     packing: Packing | None = None
 
     @classmethod
@@ -54,7 +56,7 @@ class Division:
             low, room = (low, middle) if len(sequences.next_fit(starts, middle)) <= count + 1 else (middle + 1, room)
         firsts = sequences.next_fit(starts, room)
         firsts = np.pad(firsts, (0, count + 1 - len(firsts)), mode="edge")
-        return cls(starts, firsts, members, room, int(np.diff(firsts).max()) + 1)
+        return cls(starts, firsts, members, room, int(np.diff(firsts).max()) + 1, depth_for(int(lengths.max())))
 
     @classmethod
     def of_sequences(cls, extent: Extent, costs: tuple[int, float], count: int) -> "Division":
@@ -97,7 +99,7 @@ class Division:
             picks, real = np.minimum(places, max(extent.size - 1, 0)), places < extent.size
             owners = sequences.locate(extent.starts, picks)[0]
             of_rows = sequences.pick(weights, np.where(real, owners, self.capacity - 1))
-            units = Units(owners, places, weights, depth_for(int(np.diff(self.starts).max())))
+            units = Units(owners, places, weights, self.depth)
             rows = np.where(real, sources[picks], self.starts[-1]).astype(np.int32)
         members = sequences.padded(self.members[own], self.capacity, len(self.members)).astype(np.int32)
         home = Home(self.starts[own.start, None].astype(np.int32), members, rows)

@@ -14,7 +14,7 @@ from jaxem import trees
 from jaxem.rows import FEW_ROWS, Rows, Tally
 from jaxem.scale.division import Division
 from jaxem.scale.sharded import Sharded
-from jaxem.sequences import Extent, Packing, pick
+from jaxem.sequences import Extent, Packing, is_readable, pick
 from jaxem.units import end_to_end
 
 # If one unit has more of the rows than this, it is faster to share out its scoring.
@@ -73,7 +73,7 @@ def _dealt(rows: Rows, weights: Any, division: Division, order: np.ndarray | Non
 
 def _moved(shards: Sharded, sources: np.ndarray, leaf: Any) -> Array:
     """Spread the rows at `sources`. None leaves its device if the shards already hold whole units."""
-    if not trees.is_traced(leaf) and (not isinstance(leaf, Array) or leaf.is_fully_addressable):
+    if is_readable(leaf):
         return shards.put(np.asarray(leaf)[sources])
     owners, places = np.divmod(sources.reshape(shards.count, -1), max(len(leaf) // shards.count, 1))
     stays = len(leaf) % shards.count == 0 and bool((owners == np.arange(shards.count)[:, None]).all())

@@ -169,6 +169,9 @@ class Streamed(Layout):
     def on_host(self, rows: Rows) -> Iterator[tuple[str, Rows]]:
         return _readers[int(self.number)].reader.on_host()
 
+    def beside(self, params: PyTree) -> PyTree:
+        return params if self.shards is None else self.shards.beside(params)
+
     def place(self, row: int) -> str:
         return _readers[int(self.number)].place(row)
 

@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxem
-from tests import chains, helpers
+from tests import chains, helpers, tied
 from tests.helpers import assert_close, gaussian_start
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
@@ -40,6 +40,12 @@ def test_sharded_data_matches_the_textbook(kind):
     assert values.sharding.is_equivalent_to(data.sharding, 1)
 
 
+def largest_crossing(function, *arguments):
+    text = jax.jit(function).lower(*arguments).compile().as_text()
+    crossing = re.findall(r"= (.*) (?:all-\w+|all-to-all|collective-permute)(?:-start)?\(", text)
+    return max(math.prod(map(int, shape.split(","))) for shape in re.findall(r"\[([\d,]+)\]", " ".join(crossing)))
+
+
 def test_uneven_rows_have_the_same_start_and_fit(rng):
     x, weights = X[::4][:-1].copy(), rng.uniform(0.5, 2, 9999)
     x[:3000], weights[:3000] = np.inf, 0
@@ -54,10 +60,7 @@ def test_only_statistics_and_samples_cross():
     def means(data, weights):
         return stepped(data, None, weights=weights).params["means"]
 
-    text = jax.jit(means).lower(spread(X), spread(np.ones(len(X), np.float32))).compile().as_text()
-    crossing = re.findall(r"= (.*) (?:all-\w+|all-to-all|collective-permute)(?:-start)?\(", text)
-    sizes = [math.prod(map(int, shape.split(","))) for shape in re.findall(r"\[([\d,]+)\]", " ".join(crossing))]
-    assert 0 < max(sizes) <= 4096 * 2
+    assert largest_crossing(means, spread(X), spread(np.ones(len(X), np.float32))) <= 4096 * 2
 
 
 def test_derivative_in_the_data_under_jit():
@@ -87,6 +90,71 @@ def test_sequences(rng):
 def test_groups(rng):
     x, groups = X[::400], rng.integers(20, size=100)
     assert_close(jaxem.step(MODEL, START, spread(x), groups=groups), jaxem.step(MODEL, START, x, groups=groups))
+
+
+@pytest.mark.parametrize("name", tied.names("groups"))
+def test_whole_units_give_the_same_start_and_fit(name):
+    case = tied.CASES[name]
+    case = case if case.model.init is None else case._replace(start=None)
+    assert_close(case.call(tied.fitted, devices=4), case.call(tied.fitted), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", tied.names("hmm"))
+def test_nothing_of_each_row_or_unit_crosses(name):
+    case, count, length = tied.CASES[name], 12_000, 5
+    shape = (count, length) if "lengths" in case.beside else (count * length,)
+    data = jax.tree.map(lambda leaf: spread(np.resize(np.float32(leaf), shape + leaf.shape[1:])), case.data)
+    groups = np.arange(count * length) // length if "groups" in case.beside else None
+    assert largest_crossing(lambda data: jaxem.step(case.model, case.start, data, groups=groups), data) <= 2048
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["hmm", "row weights"])
+def test_answers_and_derivatives_of_whole_units(name):
+    case, x = tied.CASES[name], jnp.asarray(tied.CASES[name].data, jnp.float32)
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("rows",))
+    shards = jax.device_put(x, NamedSharding(mesh, PartitionSpec("rows" if len(x) % 2 == 0 else None)))
+    for function in (jaxem.log_likelihood, jaxem.posterior, jaxem.impute):
+        assert_close(case.call(function, shards), case.call(function, x))
+    slope = jax.jit(jax.grad(lambda x: case.call(jaxem.step, x)["means"].sum()))
+    assert_close(slope(shards), slope(x), rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["hmm", "groups"])
+def test_a_bad_row_of_whole_units_is_named_as_on_one_device(name):
+    case, messages = tied.CASES[name], set()
+    for devices in (None, 4):
+        with pytest.raises(ValueError, match="infinite value") as error:
+            case.call(tied.fitted, np.where(np.arange(tied.SIZE)[:, None] > 4000, np.inf, case.data), devices=devices)
+        messages.add(str(error.value))
+    assert len(messages) == 1
+
+
+@pytest.mark.exhaustive
+def test_fewer_groups_than_devices():
+    x = np.r_[X[:2000], X[-2000:], np.full((2000, 2), np.inf)]
+    beside = {"groups": np.arange(6000) // 2000, "weights": np.arange(6000) < 4000}
+    assert_close(stepped(x, devices=4, **beside).params, stepped(x, **beside).params)
+
+
+@pytest.mark.parametrize("name", [None, *(pytest.param(n, marks=pytest.mark.exhaustive) for n in ("ssm", "laplace"))])
+def test_a_stream_on_devices(name, monkeypatch):
+    monkeypatch.setattr(jaxem.scale.reader, "PIECE_BYTES", 1 << 15)
+    if name is None:
+        result = stepped(jaxem.Stream(lambda i: X[7000 * i : 7000 * (i + 1)], 6), devices=3)
+        assert_close(result.params, helpers.gaussian_step(START, X, "diag"))
+    else:
+        case = tied.CASES[name]
+        assert_close(case.call(tied.fitted, case.stream(), devices=4), case.call(tied.fitted), rtol=1e-3)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("model", [jaxem.models.kmeans(3), jaxem.models.factor_analysis(1)], ids=["kmeans", "factors"])
+def test_other_models_have_the_same_start_and_fit(model):
+    x = np.c_[X, X[::-1]][:9001]
+    for data in (x, np.where(np.arange(x.size).reshape(x.shape) % 7 == 0, np.nan, x)):
+        assert_close(tied.fitted(model, None, data, devices=4), tied.fitted(model, None, data), rtol=1e-3)
 
 
 def test_kmeans():

@@ -1,4 +1,4 @@
-"""One of two processes that each hold half of the rows: `python -m tests.devices.one_of_two PORT RANK FILE`."""
+"""One of two processes that each hold half of the rows: `python -m tests.devices.one_of_two PORT RANK FILE CASE`."""
 
 import sys
 
@@ -12,19 +12,32 @@ from tests.helpers import blobs
 MODEL = jaxem.models.gaussian_mixture(2, "diag")
 X, Z = blobs(np.random.default_rng(0), 6000, gap=4)
 X, LABELS = X.astype(np.float32), np.where(np.arange(6000) % 100 == 0, Z, -1).astype(np.int32)
+CHAIN = jaxem.models.hmm(jaxem.families.Gaussian("diag"), 2)
+CASES = {
+    "rows": (MODEL, {"data": X, "labels": LABELS}),
+    "groups": (MODEL, {"data": X, "groups": np.arange(6000, dtype=np.int32) // 7}),
+    "sequences": (CHAIN, {"data": X.reshape(60, 100, 2)}),
+}
 
 
-def main(port, rank, path):
+def fit(case, place=lambda array: array):
+    """Take more steps than the eager loop takes at once."""
+    model, arrays = CASES[case]
+    result = jaxem.fit(model, **jax.tree.map(place, arrays), tol=0, max_steps=600)
+    return {"log_likelihood": result.log_likelihood, **result.params}
+
+
+def main(port, rank, path, case):
     address = f"127.0.0.1:{port}"
     jax.distributed.initialize(
         address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address
     )
     sharding = NamedSharding(jax.make_mesh((2,), ("rows",)), PartitionSpec("rows"))
-    x, labels = (jax.make_array_from_process_local_data(sharding, np.split(each, 2)[rank]) for each in (X, LABELS))
-    result = jaxem.fit(MODEL, x, labels=labels, tol=0, max_steps=3)
-    np.savez(path, log_likelihood=result.log_likelihood, **result.params)
+    np.savez(
+        path, **fit(case, lambda array: jax.make_array_from_process_local_data(sharding, np.split(array, 2)[rank]))
+    )
     jax.distributed.shutdown()
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])
+    main(int(sys.argv[1]), int(sys.argv[2]), *sys.argv[3:])
