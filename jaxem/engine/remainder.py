@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxem import trees
+from jaxem.automatic.masks import masked_early
 from jaxem.engine.expectation import Expectation
 from jaxem.engine.problem import Problem
 from jaxem.engine.scoring import Builder, block_size_for, infer, offsets_of, remainder_scores, with_best_kernel
@@ -72,8 +73,8 @@ def remainder_gradient(
 
     In a `regular` block the other pairs need no stand-ins.
     """
-    remainder, latent, x = problem.scorer.remainder, problem.enumerated, block.rows.data
-    assert remainder is not None
+    assert problem.scorer.remainder is not None
+    remainder, latent, x = masked_early(problem.scorer.remainder), problem.enumerated, block.rows.data
 
     def differentiate(weights: Array, tabulate: Callable[[Params], Array]) -> Params:
         return value_and_grad(lambda params: (weights * tabulate(params).astype(weights.dtype)).sum(), params)[1]

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import jax.numpy as jnp
 from jax import Array
 
+from jaxem.automatic.masks import masked_early
 from jaxem.engine.problem import Problem
 from jaxem.form import Kernel, Params, Setting, cancellation_limit
 from jaxem.latents.discrete import Posterior
@@ -95,7 +96,7 @@ def remainder_scores(problem: Problem, params: Params, block: Block) -> Array:
     remainder = problem.scorer.remainder
     if remainder is None:
         return jnp.zeros((1, 1), problem.rows.dtype)
-    return problem.enumerated.tabulate(remainder, params, block.rows.data).astype(problem.rows.dtype)
+    return problem.enumerated.tabulate(masked_early(remainder), params, block.rows.data).astype(problem.rows.dtype)
 
 
 def scores_of(problem: Problem, params: Params, block: Block) -> Array:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxem.automatic.logarithms import call_differentiably
+from jaxem.automatic.masks import masked_early
 from jaxem.latents.integrand import Density, Integrand, harmless, scaled, size_for, unit_weights
 from jaxem.latents.latent import Addends, Answer, Inferred, Latent, Normal, Subject, Term, scalar_from
 from jaxem.latents.modes import rough_peaks
@@ -233,7 +234,9 @@ class Real(Latent):
         return self._of_row(subject, params, x, z) + self._of_unit(params, z)
 
     def _of_row(self, subject: Subject, params: PyTree, x: PyTree, z: Array) -> Array:
-        return jnp.asarray(call_differentiably(subject.log_joint, params, x, z.reshape(self.shape)), z.dtype)
+        return jnp.asarray(
+            call_differentiably(masked_early(subject.log_joint), params, x, z.reshape(self.shape)), z.dtype
+        )
 
     def _of_unit(self, params: PyTree, z: Array) -> Array:
         return jnp.asarray(0 if self.log_latent is None else self.log_latent(params, z.reshape(self.shape)), z.dtype)

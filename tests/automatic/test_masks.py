@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from jax.scipy import stats
 
+import jaxem
 from jaxem.automatic.masks import masked_early
 from tests.helpers import assert_close
 
@@ -32,3 +33,11 @@ def test_value_and_gradient(density, mask):
 
 def test_nan_that_is_not_masked_stays():
     assert np.isnan(masked_early(lambda p, x, z: jnp.where(x[0] > 0, p * x, 0).sum())(1.0, X, 0))
+
+
+def test_a_real_latent():
+    def log_joint(scale, x, z):
+        return stats.norm.logpdf(z) + jnp.nansum(stats.norm.logpdf(x, z, scale))
+
+    found = jaxem.log_likelihood(jaxem.Model(log_joint, jaxem.Laplace(())), 1.0, X[None])
+    assert_close(found[0], stats.multivariate_normal.logpdf(X[::2], np.zeros(2), np.eye(2) + 1))

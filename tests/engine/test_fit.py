@@ -308,7 +308,7 @@ def test_a_fit_holds_no_table_of_rows_by_components(built_in):
     assert memory.temp_size_in_bytes < 100e6
 
 
-def test_nan_masked_after_the_arithmetic_serves_a_closed_form_and_is_reported_for_a_gradient(rng):
+def test_nan_masked_after_the_arithmetic_serves_a_closed_form_and_a_gradient(rng):
     def log_joint(params, x, z):
         return jnp.where(jnp.isnan(x), jnp.log(params["weights"][z]), normal_log_joint(params, x, z))
 
@@ -318,8 +318,8 @@ def test_nan_masked_after_the_arithmetic_serves_a_closed_form_and_is_reported_fo
     x = np.r_[two_normals(rng), np.nan]
     closed = jaxem.fit(dataclasses.replace(CLOSED_NORMALS, log_joint=log_joint, statistics=statistics), x, NORMAL_START)
     assert_close(closed.params, normal_maximum(NORMAL_START, x[:-1]), atol=1e-3)
-    with pytest.warns(jaxem.FitWarning, match="NOT_FINITE.*masks"):
-        jaxem.fit(dataclasses.replace(NORMALS, log_joint=log_joint), x, NORMAL_START)
+    general = jaxem.fit(dataclasses.replace(NORMALS, log_joint=log_joint, automatic=False), x, NORMAL_START)
+    assert_close(general.params, closed.params, atol=1e-3)
 
 
 def test_a_loose_tolerance_is_met_sooner():
