@@ -9,6 +9,7 @@ from scipy import optimize, special, stats
 
 import jaxem
 from jaxem.constraints import positive
+from tests.latents import real_models as real
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
 
@@ -48,6 +49,30 @@ def test_errors_are_honest_for_a_long_z_with_kinks(rng):
     scores = (results.params["scale"] - best.x) / results.monte_carlo_error["scale"]
     assert 0.3 < np.sqrt(np.mean(scores**2)) < 1.6
     np.testing.assert_allclose(results.log_likelihood, -best.fun, atol=0.5)
+
+
+COUNTS = real.counts_model(jaxem.MonteCarlo((), real.counts_prior, num_draws=16))
+
+
+def test_groups_under_jit_and_vmap(rng):
+    x, groups = real.simulate_counts(rng, (2, 60)), rng.integers(20, size=(2, 60))
+
+    def total(x, groups):
+        return jaxem.log_likelihood(COUNTS, real.COUNTS_START, x, groups=groups).sum()
+
+    expected = [real.counts_on_grid(0, 1, *pair)[0].sum() for pair in zip(x, groups, strict=True)]
+    np.testing.assert_allclose(jax.jit(jax.vmap(total))(x, groups), expected, atol=0.01)
+
+
+@pytest.mark.exhaustive
+def test_fits_under_jit_and_vmap(rng):
+    x, keys = real.simulate_counts(rng, (2, 60)), jax.random.split(jax.random.key(0))
+    results = jax.jit(jax.vmap(lambda x, key: jaxem.fit(COUNTS, x, real.COUNTS_START, key=key)))(x, keys)
+    assert results.converged.all()
+    for i, counts in enumerate(x):
+        best = optimize.minimize(lambda p, x: -real.counts_on_grid(*p, x)[0].sum(), [1, 0.8], args=(counts,))
+        np.testing.assert_allclose([results.params["mean"][i], results.params["scale"][i]], best.x, atol=1e-3)
+        np.testing.assert_allclose(results.log_likelihood[i], -best.fun, atol=0.01)
 
 
 def test_refusal():
