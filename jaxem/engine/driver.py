@@ -18,7 +18,7 @@ from jaxem.engine.expectation import Expectation, expect
 from jaxem.engine.maximization import Update, maximize
 from jaxem.engine.problem import Problem
 from jaxem.engine.result import Status
-from jaxem.engine.steering import Course, Settings, Trial, set_out, steer
+from jaxem.engine.steering import Course, Jumps, Settings, Trial, set_out, steer
 from jaxem.engine.surrogate import q_gain
 from jaxem.form import Params
 from jaxem.latents.monte_carlo import MonteCarlo
@@ -51,7 +51,7 @@ class Run(NamedTuple):
     candidate: Params
     steps: Array
     status: Array
-    course: Course | Average | None
+    course: Course | Jumps | Average | None
     sampler: Sampler | None
     phase: phases.Phase
 
@@ -66,7 +66,7 @@ def begin(problem: Problem, settings: Settings, params: Params, optimizer_state:
     point = Point(params, lowest, lowest, jnp.zeros((), dtype), counts, optimizer_state, params, optimizer_state)
     latent = problem.model.latent
     sampler = latent.first_state(problem.rows) if isinstance(latent, MonteCarlo) else None
-    course = set_out(chart.origin) if sampler is None else averaging.start(problem, params)
+    course = set_out(problem, chart.origin) if sampler is None else averaging.start(problem, params)
     return Run(
         point,
         params,
@@ -121,7 +121,7 @@ def advance(problem: Problem, settings: Settings, run: Run) -> Run:
     stalled = update.stuck & steep & (gain <= noise)
 
     trial = Trial(expectation, update, gain, noise, sound=finite & ~fell)
-    course: Course | Average | None
+    course: Course | Jumps | Average | None
     if run.course is None:
         accepted, course, candidate = failure == RUNNING, None, update.params
         ending = jnp.where(stalled & (run.steps + 1 >= settings.max_steps), Status.STALLED, RUNNING)

@@ -108,10 +108,9 @@ def is_spoiled(problem: Problem, run: Run) -> Array:
 
 def outcome(run: Run, history: Array, index: Array) -> Outcome:
     """Keep what matters of a finished run."""
-    if isinstance(run.course, Average):
-        return Outcome(run.point, run.steps, run.status, history, index, run.course.distance, run.course.error)
-    distance = jnp.zeros_like(run.point.objective) if run.course is None else run.course.watch.distance
-    return Outcome(run.point, run.steps, run.status, history, index, distance)
+    distance = jnp.zeros_like(run.point.objective) if run.course is None else run.course.distance
+    error = run.course.error if isinstance(run.course, Average) else None
+    return Outcome(run.point, run.steps, run.status, history, index, distance, error)
 
 
 def winner(problem: Problem, search: Search) -> Outcome:

@@ -41,6 +41,22 @@ class Course(NamedTuple):
     watch: stopping.Watch
     leaping: Array
 
+    @property
+    def distance(self) -> Array:
+        """The estimate of the way to the maximum."""
+        return self.watch.distance
+
+
+class Jumps(NamedTuple):
+    """The course of a run with hard assignments. They change by jumps, so there is no curvature to learn or leap on."""
+
+    distance: Array
+
+    @property
+    def leaping(self) -> Array:
+        """Never."""
+        return jnp.array(False)
+
 
 class Trial(NamedTuple):
     """A candidate after its step: its gain over the run's point, the noise in that, and whether it is sound."""
@@ -56,38 +72,40 @@ class Verdict(NamedTuple):
     """Whether the candidate is kept, and if so the next one and two reasons to stop."""
 
     accepted: Array
-    course: Course
+    course: Course | Jumps
     candidate: Params
     arrived: Array
     wanders: Array
 
 
-def set_out(position: Array) -> Course:
+def set_out(problem: Problem, position: Array) -> Course | Jumps:
     """Return the course before the first step, for coordinates like these."""
+    if problem.model.latent.hard:
+        return Jumps(jnp.full((), jnp.inf, position.dtype))
     zeros = jnp.zeros_like(position)
     slope = Slope(zeros, zeros, zeros)
     return Course(slope, acceleration.start(zeros), stopping.start(slope), jnp.array(False))
 
 
-def steer(problem: Problem, settings: Settings, course: Course, params: Params, trial: Trial) -> Verdict:
+def steer(problem: Problem, settings: Settings, course: Course | Jumps, params: Params, trial: Trial) -> Verdict:
     """Judge the step to `params`, and choose what to try next."""
     expectation, update, gain, noise, sound = trial
-    old, total, first = course.slope, problem.survey.total, gain == jnp.inf
+    total, first = problem.survey.total, gain == jnp.inf
     chart = Chart(problem.space, params, problem.rows.dtype)
     new, on_edge = slope_at(problem, chart, params, expectation, update)
+    if isinstance(course, Jumps):
+        distance = jnp.sqrt(jnp.abs(new.gradient @ new.ascent) * total / (jnp.abs(expectation.objective) + noise))
+        # An emptied component can move with no gradient.
+        arrived = (new.ascent == 0).all() | ((distance <= settings.tol) & (expectation.stats.counts > 0).all())
+        course = Jumps(jnp.where(arrived, 0, distance))
+        return Verdict(sound, course, update.params, arrived & ~on_edge & ~first, jnp.array(False))
+
+    old = course.slope
     doubt = _APPROXIMATION * total if problem.model.latent.approximate else 0
     rose = quasi_newton.improves(gain / total, (noise + doubt) / total, old, new) & ~trees.has_nan(update.params)
     # Refusing a leap is always safe, so it gets less benefit of the doubt than the noise would allow.
     rose &= gain >= -8 * problem.eps * (total + jnp.abs(expectation.objective)) - doubt
     accepted = sound & (rose | ~course.leaping)
-
-    if problem.model.latent.hard:
-        # Assignments change by jumps, so there is no curvature to learn: compare the step with the objective.
-        distance = jnp.sqrt(jnp.abs(new.gradient @ new.ascent) * total / (jnp.abs(expectation.objective) + noise))
-        # An emptied component can move with no gradient.
-        arrived = (new.ascent == 0).all() | ((distance <= settings.tol) & (expectation.stats.counts > 0).all())
-        course = course._replace(slope=new, watch=course.watch._replace(distance=jnp.where(arrived, 0, distance)))
-        return Verdict(accepted, course, update.params, arrived & ~on_edge & ~first, jnp.array(False))
 
     movable, inward = chart.movable, chart.inward
     # An entry that has reached a boundary has left the coordinates.
