@@ -10,7 +10,7 @@ from jaxem.arrays import converted
 from jaxem.latents.discrete import Discrete
 from jaxem.latents.latent import Sequential
 from jaxem.model import Model
-from jaxem.rows import Rows, Tally, outcomes, with_outcomes
+from jaxem.rows import FEW_ROWS, Rows, Tally, outcomes, with_outcomes
 from jaxem.scale import reader as reading
 from jaxem.scale.ahead import Ahead
 from jaxem.scale.chunks import Table
@@ -26,6 +26,7 @@ class Pieces:
 
     Attributes:
         size: the number of rows, with the padding between pieces.
+        together: how many pieces go to the devices at once.
         width: the bytes that a row takes up in a piece, with what its E-step holds.
         division, tally: where sequences or groups go, and how many groups there are.
         failure: what last went wrong inside a compiled program, which only reports that something did.
@@ -37,21 +38,22 @@ class Pieces:
         self.tally: Tally | None = None
         self.failure: BaseException | None = None
 
-    def measure(self, together: int) -> None:
-        """Read every chunk once. The device is to take so many pieces `together`."""
+    def measure(self, num_devices: int) -> None:
+        """Read every chunk once, and plan the pieces."""
         reader, latent, outlines = self.reader, self._latent, []
         reader.measure(lambda table: outlines.append(_Outline.of(table)))
         self.size, (data, weights, _) = reader.size, reader.example
+        self.together = num_devices if self.size > FEW_ROWS else 1
         named = any(each.names is not None for each in outlines)
         tied = named or isinstance(latent, Sequential) or (isinstance(latent, Discrete) and latent.log_latent)
-        held = latent.footprint(Rows(np.broadcast_to(0, self.size))) if tied or latent.approximate else 0
-        self.width = sum(leaf.nbytes for leaf in jax.tree.leaves(reader.example)) + reader.dtype.itemsize * held
+        self.width = sum(leaf.nbytes for leaf in jax.tree.leaves(reader.example))
+        if tied or latent.approximate:
+            like = jax.tree.map(lambda leaf: np.broadcast_to(leaf, (self.size, *leaf.shape[1:])), data)
+            self.width += reader.dtype.itemsize * latent.footprint(Rows(like))
         if not tied:
             return
-        lengths = np.concatenate(
-            [np.ones(each.size, int) if each.lengths is None else each.lengths for each in outlines]
-        )
-        count = -(-count_parts(lengths, reading.PIECE_BYTES // self.width) // together) * together
+        lengths = np.concatenate([each.unit_lengths for each in outlines])
+        count = -(-count_parts(lengths, reading.PIECE_BYTES // self.width) // self.together) * self.together
         if isinstance(latent, Sequential):
             self.division = Division.of_sequences(Extent(lengths, self.size, "joined"), latent.lane_costs(data), count)
         else:
@@ -61,10 +63,10 @@ class Pieces:
             self.tally = Tally(self.size, len(members), weights is not None)
         self.size = count * self.division.room
 
-    def get(self, index: int, size: int, together: int) -> PyTree:
-        """Return the next pieces of `size` rows, stacked: their data, weights, labels, lanes and units."""
-        count = -(-self.size // (size * together))
-        return self._ahead.get((index, size, together), ((index + 1) % count, size, together))
+    def get(self, index: int, size: int) -> PyTree:
+        """Return the pieces of `size` rows that go `together`, stacked: data, weights, labels, lanes and units."""
+        count = -(-self.size // (size * self.together))
+        return self._ahead.get((index, size), ((index + 1) % count, size))
 
     def rest(self) -> None:
         """Let go of the chunks and of the threads, until the next piece is wanted."""
@@ -86,9 +88,9 @@ class Pieces:
         windows = extent.windows(outcomes(data), lags)
         return with_outcomes(data, jax.tree.map(lambda leaf: converted(leaf, self.reader.dtype), windows))
 
-    def _cut(self, index: int, size: int, together: int) -> PyTree:
-        pieces = [self._piece(number, size) for number in range(index * together, (index + 1) * together)]
-        return jax.tree.map(lambda *leaves: np.stack(leaves) if together > 1 else leaves[0][None], *pieces)
+    def _cut(self, index: int, size: int) -> PyTree:
+        pieces = [self._piece(index * self.together + number, size) for number in range(self.together)]
+        return jax.tree.map(lambda *leaves: np.stack(leaves) if len(leaves) > 1 else leaves[0][None], *pieces)
 
     def _piece(self, index: int, size: int) -> PyTree:
         reader, division = self.reader, self.division
@@ -100,18 +102,11 @@ class Pieces:
         weights = np.ones(stop - start, reader.dtype) if weights is None else weights
         of_rows = self.tally is not None and not reader.weighs_groups
         firsts = np.minimum(extent.starts, len(weights) - 1)
-        own = np.add.reduceat(weights, firsts) > 0 if of_rows else weights[firsts]
-        picks, shares, lanes, units = division.arrange(
-            index, (own * (extent.lengths > 0)).astype(reader.dtype), sources
-        )
+        own = (np.add.reduceat(weights, firsts) > 0 if of_rows else weights[firsts]) * (extent.lengths > 0)
+        picks, shares, lanes, units = division.arrange(index, own.astype(reader.dtype), sources)
+        shares = np.where(np.arange(size) < extent.size, weights[picks], 0) if of_rows else shares
         data, labels = sequences.pick((self.with_lags(data, extent._replace(size=stop - start)), labels), picks)
-        return (
-            data,
-            np.where(np.arange(size) < extent.size, weights[picks], 0) if of_rows else shares,
-            labels,
-            lanes,
-            units,
-        )
+        return data, shares, labels, lanes, units
 
 
 class _Outline(NamedTuple):
@@ -129,6 +124,11 @@ class _Outline(NamedTuple):
             return cls(table.size, table.lengths, None, None)
         shows = table.weights is not None and len(groups.names) < table.size
         return cls(table.size, table.lengths, groups.names, groups.weights is not None if shows else None)
+
+    @property
+    def unit_lengths(self) -> np.ndarray:
+        """Those of its sequences or groups. Without any, each row is a group."""
+        return np.ones(self.size, int) if self.lengths is None else self.lengths
 
 
 def _numbered(outlines: list[_Outline]) -> np.ndarray:

@@ -14,7 +14,7 @@ from jaxem import trees
 from jaxem.rows import FEW_ROWS, Rows, Tally
 from jaxem.scale.division import Division
 from jaxem.scale.sharded import Sharded
-from jaxem.sequences import Extent, Packing, is_readable, pick
+from jaxem.sequences import Extent, Packing, is_readable
 from jaxem.units import end_to_end
 
 # If one unit has more of the rows than this, it is faster to share out its scoring.
@@ -52,21 +52,22 @@ def deal_groups(rows: Rows, shards: Sharded | None) -> Rows | None:
 
 def _dealt(rows: Rows, weights: Any, division: Division, order: np.ndarray | None, shards: Sharded) -> Rows:
     def arrange(index: int) -> tuple[Any, ...]:
-        start, stop = division.span(index)
+        (start, stop), members = division.span(index), division.members[division.units(index)]
         sources = np.arange(start, stop) if order is None else order[start:stop]
-        part = division.arrange(index, pick(weights, division.members[division.units(index)]), sources)
-        return part._replace(picks=sources[part.picks].astype(np.int32))
+        picks, real, lanes, units = division.arrange(index, np.ones(len(members), bool), sources)
+        # Spare units repeat the others, so that their weights come from the same shard.
+        picked = sources[picks], np.resize(members, division.capacity), index * division.capacity + units.owners
+        return picked, (real, lanes, units)
 
-    def join(*leaves: Any) -> Any:
-        return (jnp if trees.is_traced(leaves) else np).concatenate(leaves)
-
-    sources, *others = jax.tree.map(join, *map(arrange, range(shards.count)))
-    of_units, lanes, units = jax.tree.map(shards.put, others)
-    if trees.is_traced(rows.data):
-        # XLA would spend minutes folding sums of large constants.
-        of_units, lanes, units = lax.optimization_barrier((of_units, lanes, units))
+    (sources, members, owners), ties = jax.tree.map(
+        lambda *leaves: np.concatenate(leaves), *map(arrange, range(shards.count))
+    )
+    ties = jax.tree.map(shards.put, ties)
+    # XLA would spend minutes folding sums of large constants.
+    real, lanes, units = lax.optimization_barrier(ties) if trees.is_traced(rows.data) else ties
+    units = dataclasses.replace(units, weights=jnp.where(units.weights, _moved(shards, members, weights), 0))
     data, own, labels = jax.tree.map(functools.partial(_moved, shards, sources), rows.columns[:3])
-    own = of_units if own is None else jnp.where(units.home.rows < rows.size, own, 0)
+    own = jnp.where(real, _moved(shards, owners, units.weights) if own is None else own, 0)
     layout = dataclasses.replace(shards, size=len(sources), intact=True)
     return dataclasses.replace(rows, data=data, weights=own, labels=labels, lanes=lanes, units=units, layout=layout)
 
@@ -75,7 +76,7 @@ def _moved(shards: Sharded, sources: np.ndarray, leaf: Any) -> Array:
     """Spread the rows at `sources`. None leaves its device if the shards already hold whole units."""
     if is_readable(leaf):
         return shards.put(np.asarray(leaf)[sources])
-    owners, places = np.divmod(sources.reshape(shards.count, -1), max(len(leaf) // shards.count, 1))
+    owners, places = np.divmod(sources.astype(np.int32).reshape(shards.count, -1), max(len(leaf) // shards.count, 1))
     stays = len(leaf) % shards.count == 0 and bool((owners == np.arange(shards.count)[:, None]).all())
     return _take(shards, stays, leaf, shards.put(places if stays else sources))
 

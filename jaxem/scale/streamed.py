@@ -84,6 +84,7 @@ def open_stream(model: Model, stream: Stream, shards: Sharded | None = None) -> 
     numbers.append(number := next(_numbers))
     pieces = _readers[number] = Pieces(model, stream)
     pieces.measure(1 if shards is None else shards.count)
+    shards = shards if pieces.together > 1 else None
     columns: Any = pieces.reader.example
     (data, weights, labels), dtype, division = columns, pieces.reader.dtype, pieces.division
     lanes = units = ties = packing = None
@@ -191,7 +192,7 @@ def _fetch(number: Array, index: Array, size: int, together: int, shapes: PyTree
             return jax.ShapeDtypeStruct((together, *leaf.shape, 2), jnp.uint32)
         return jax.ShapeDtypeStruct((together, *leaf.shape), leaf.dtype)
 
-    read = functools.partial(_read_pieces, size, together)
+    read = functools.partial(_read_pieces, size)
     words = jax.pure_callback(read, jax.tree.map(in_words, shapes), number, index, vmap_method="sequential")
     return jax.tree.map(
         lambda part, leaf: part if part.dtype == leaf.dtype else lax.bitcast_convert_type(part, leaf.dtype),
@@ -200,10 +201,10 @@ def _fetch(number: Array, index: Array, size: int, together: int, shapes: PyTree
     )
 
 
-def _read_pieces(size: int, together: int, number: Array, index: Array) -> PyTree:
+def _read_pieces(size: int, number: Array, index: Array) -> PyTree:
     pieces = _readers[int(number)]
     try:
-        found = pieces.get(int(index), size, together)
+        found = pieces.get(int(index), size)
     except BaseException as error:
         pieces.failure = error
         raise

@@ -105,7 +105,12 @@ def test_nothing_of_each_row_or_unit_crosses(name):
     shape = (count, length) if "lengths" in case.beside else (count * length,)
     data = jax.tree.map(lambda leaf: spread(np.resize(np.float32(leaf), shape + leaf.shape[1:])), case.data)
     groups = np.arange(count * length) // length if "groups" in case.beside else None
-    assert largest_crossing(lambda data: jaxem.step(case.model, case.start, data, groups=groups), data) <= 2048
+    weights = spread(np.ones(count, np.float32)) if "lengths" in case.beside else None
+
+    def step(data, weights):
+        return jaxem.step(case.model, case.start, data, weights=weights, groups=groups)
+
+    assert largest_crossing(step, data, weights) <= 2048
 
 
 @pytest.mark.exhaustive
