@@ -13,7 +13,7 @@ from jaxem.engine.drawing import draw, sampling, typical_rows
 from jaxem.parts import stack_parts
 from jaxem.reduction import Block, block_size, map_blocks, sum_blocks, whole
 from jaxem.rows import Part, Rows, Survey, as_matrix
-from jaxem.tracing import full_precision
+from jaxem.tracing import full_precision, written_out
 from jaxem.trees import PyTree
 
 
@@ -49,11 +49,13 @@ def _survey(rows: Rows, places: Array | None, size: int) -> Survey:
     pivot = jnp.where(jnp.isfinite(pivot), pivot, 0)
 
     def moments(block: Block) -> tuple[Array, ...]:
-        x = as_matrix(block.rows.data, rows.dtype) - pivot[None]
+        x = as_matrix(block.rows.data, rows.dtype).T
+        # A CPU vectorizes short rows only once they are transposed.
+        x = (written_out(x) if 1 < len(x) <= 16 and x.shape[1] > 1024 else x) - pivot[:, None]
         missing = jnp.isnan(x)
         x = jnp.where(missing, 0, x)
         weights = jnp.where(block.weights >= 0, block.weights, jnp.nan)
-        return weights.sum(), *(weights @ terms for terms in (missing.astype(x.dtype), x, x * x))
+        return weights.sum(), *(terms @ weights for terms in (missing.astype(x.dtype), x, x * x))
 
     total, missing, first, second = sum_blocks(moments, rows, block_size(rows.size, 4 * rows.num_columns))
     observed = jnp.where(total > missing, total - missing, 1)

@@ -26,6 +26,7 @@ from jaxem.tracing import shortcut
 
 # XLA vectorizes a loop over rows only if they are at most this long.
 _FEW_COLUMNS = 8
+_FEW_CENTRES = 64
 _Sums = tuple[Array, Array, Array]
 
 
@@ -146,9 +147,12 @@ class _Hard(Family):
             return _unrolled_kernel(params["means"])
         centre = lax.stop_gradient(params["means"].mean(0, keepdims=True))
         means = params["means"] - centre
-        norms = (means**2).sum(1)
+        norms, few = (means**2).sum(1), size <= _FEW_CENTRES and not setting.gaps
 
         def scores(x: Array) -> Array:
+            if few:
+                # Centring the rows would take longer than the product.
+                return jnp.inner(2 * means, x) - (norms + 2 * means @ centre[0])[:, None]
             x = (x - centre).T
             if setting.gaps:
                 return 2 * means @ jnp.nan_to_num(x) - means**2 @ (~jnp.isnan(x)).astype(x.dtype)
@@ -158,10 +162,10 @@ class _Hard(Family):
 
         # Only the choice rests on the expanded distances, so their error must be small beside the centres' gaps.
         gaps = norms[:, None] + norms[None] - 2 * means @ means.T + jnp.diag(jnp.full_like(norms, jnp.inf))
-        cancellation = lax.stop_gradient(norms / jnp.maximum(gaps.min(1), 0))
-        return _kernel(params["means"], setting, scores, len(means) + 2 * means.shape[1])._replace(
-            cancellation=cancellation
-        )
+        terms = norms + jnp.abs(means) @ jnp.abs(centre[0]) if few else norms
+        cancellation, width = lax.stop_gradient(terms / jnp.maximum(gaps.min(1), 0)), size + 2 * num_columns
+        kernel = _kernel(params["means"], setting, scores, 0 if few and width <= _FEW_CENTRES else width)
+        return kernel._replace(cancellation=cancellation)
 
     def q(self, params: Params, stats: Statistics) -> Array:
         return -(stats.values.observed * (stats.values.means - params["means"]) ** 2).sum()

@@ -9,7 +9,6 @@ import numpy as np
 from jax import Array
 from sklearn import cluster
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.metrics.pairwise import euclidean_distances, nan_euclidean_distances
 from sklearn.utils import Tags, check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted
 
@@ -18,7 +17,7 @@ from jaxem.models import kmeans
 from jaxem.rows import Survey
 from jaxem.sklearn import runs, seeds
 from jaxem.sklearn.runs import Iterate
-from jaxem.sklearn.tables import Table, arithmetic, as_table, checked, has_gaps
+from jaxem.sklearn.tables import Table, arithmetic, as_table, checked
 
 _model = functools.cache(kmeans)
 
@@ -78,12 +77,8 @@ class KMeans(cluster.KMeans):
     def transform(self, X: Any) -> np.ndarray:
         """Return the distance from each row to each centre, (N, K)."""
         X, centres = self._with_centres(X)
-        # The distances come from an expanded square, which cancels far from the origin.
-        middle = centres.mean(0, keepdims=True)
-        if not has_gaps(X):
-            return euclidean_distances(X - middle, centres - middle)
-        shares = 1 - np.isnan(X).mean(1, keepdims=True, dtype=X.dtype)
-        return np.nan_to_num(nan_euclidean_distances(X - middle, centres - middle)) * np.sqrt(shares)
+        with arithmetic(X.dtype):
+            return runs.answer(_distances, _model(len(centres)), {"means": centres}, as_table(X, len(centres)))
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> np.ndarray:
         """Fit to X, and return its distances to the centres."""
@@ -155,6 +150,11 @@ def warn_of_empty_clusters(labels: np.ndarray, count: int) -> None:
 
 def _labels_and_evidence(posterior: Posterior) -> tuple[Array, Array]:
     return runs.labels(posterior), runs.evidence(posterior)
+
+
+def _distances(posterior: Posterior) -> Array:
+    """The scores are minus the squared distances up to a constant, which the nearest centre's exact one gives."""
+    return jnp.sqrt(posterior.scores.max(0, keepdims=True) - posterior.scores - posterior.log_evidence[None]).T
 
 
 def _has_settled(old: Iterate, new: Iterate, survey: Survey, tol: Array) -> Array:

@@ -79,13 +79,13 @@ def as_table(X: np.ndarray, num_components: int, sample_weight: Any = None) -> T
             raise ValueError("sample_weight is all zero, which leaves no rows.")
     weights: Any = None if given is None else (given / given.mean()).astype(X.dtype)
     rows = padded(Rows(X, weights, tame=given is None or bool(given.all()), dtype=X.dtype), X.shape[1] * num_components)
-    incomplete = has_gaps(rows.data)
+    incomplete = _has_gaps(rows.data)
     # A compiled function takes a small NumPy array in less time than `device_put` does.
     rows = rows if X.size < _FEW_ENTRIES else jax.device_put(rows)
     return Table(dataclasses.replace(rows, gaps=bound_on_gaps(rows) if incomplete else 0), len(X), given)
 
 
-def has_gaps(X: np.ndarray) -> bool:
+def _has_gaps(X: np.ndarray) -> bool:
     """Tell whether any entry is NaN, and refuse an infinite one."""
     flat = X.ravel("K")
     # NumPy has no quicker look at every entry than this product.
