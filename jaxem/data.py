@@ -58,7 +58,7 @@ def as_rows(
         rows, packing = streamed.open_stream(model, data, shards)
         return _with_posterior(rows, posterior, latent.num_values), packing
     if isinstance(latent, Sequential):
-        return _in_lanes(model, latent, shards, *everywhere((data, weights, labels, lengths)))
+        return _in_lanes(model, latent, shards, data, *everywhere((weights, labels, lengths)))
     on_file = streamed.can_open() and is_large_file(data) and not trees.is_traced((weights, labels))
     if on_file and shards is None and not grouped:
         size = count_rows(data)

@@ -42,18 +42,27 @@ def shortcut(applies: Array, quick: Callable[[], T], general: Callable[[], T]) -
     return lax.cond(_in_every_lane(applies), quick, general)
 
 
+def batch_first(tree: T) -> T:
+    """Return the arrays as they are. Under `vmap`, the reshape moves their mapped axis to the front.
+
+    JAX takes it for granted that a `custom_jvp` and its rule leave that axis in the same place. If they do not, a
+    derivative of a jitted `vmap` silently scrambles the results.
+    """
+    return jax.tree.map(lambda leaf: leaf.reshape(1, *leaf.shape).reshape(leaf.shape) if np.ndim(leaf) else leaf, tree)
+
+
 @jax.custom_jvp
 def differentiated_as(value: T, twin: T) -> T:
     """Return `value`, but differentiate `twin`, an equal that is better to differentiate.
 
     A program that takes no derivative never computes the twin.
     """
-    return value
+    return batch_first(value)
 
 
 @differentiated_as.defjvp
 def _(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
-    return primals[1], tangents[1]
+    return batch_first(primals[1]), tangents[1]
 
 
 def value_and_grad(function: Callable[[Any], Array], params: Any) -> tuple[Array, Any]:

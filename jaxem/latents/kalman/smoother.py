@@ -28,7 +28,7 @@ from jaxem.latents.kalman.system import Regression, System
 from jaxem.latents.latent import Answer, Inferred, Normal
 from jaxem.reduction import weighted
 from jaxem.rows import untiled
-from jaxem.tracing import shortcut
+from jaxem.tracing import batch_first, shortcut
 from jaxem.trees import PyTree
 
 T = TypeVar("T")
@@ -92,7 +92,7 @@ def _run(question: Callable[..., T], system: System, series: Series, arguments: 
 
     def finish(schedule: Schedule) -> T:
         filtered = filter_means(centred, observations, schedule)
-        return question(Pass(system, centre, factors, noise, observations, schedule, filtered), *arguments)
+        return batch_first(question(Pass(system, centre, factors, noise, observations, schedule, filtered), *arguments))
 
     def separately() -> T:
         return finish(Schedule(series, by_row(chain, observations.emission, series)))
