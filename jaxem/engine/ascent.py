@@ -122,10 +122,7 @@ def _run(hill: Hill, information: Array, start: Array, precision: float) -> _Sea
         here = trees.select(accepted, new._replace(gradient=jnp.where(afar, gradient, new.gradient)), old)
 
         before, after = old.gradient @ search.step, new.gradient @ search.step
-        shorter = search.step * jnp.clip(jnp.nan_to_num(before / (before - after)), 0.1, 0.5)
-        # A wild overshoot along some coordinates must not hold back those whose slope it has hardly changed.
-        calm = jnp.abs(new.gradient - old.gradient) < 0.5 * jnp.abs(old.gradient)
-        shorter = jnp.where(calm & (after < -1e3 * before), search.step, shorter)
+        shorter = _shortened(hill.chart, search.step, old.gradient, new.gradient)
         step = jnp.where(accepted, _onward(hill.chart, memory, here, search.step, afar), shorter)
         measured = (old.position == start).all() & jnp.isfinite(value) & (after < before) & (search.evaluations < 8)
 
@@ -167,6 +164,16 @@ def _run(hill: Hill, information: Array, start: Array, precision: float) -> _Sea
         done=jnp.array(False),
     )
     return lax.while_loop(lambda search: ~search.done, try_step, search)
+
+
+def _shortened(chart: Chart, step: Array, old: Array, new: Array) -> Array:
+    """Return what to try in place of a refused step, given the gradients at its ends."""
+    before, after = old @ step, new @ step
+    # A wild overshoot along some coordinates must not hold back those whose slope it has hardly changed.
+    spared = (jnp.abs(new - old) < 0.5 * jnp.abs(old)) & (after < -1e3 * before)
+    # That of the mean of a small component turns the slope of its scale as well.
+    spared |= (chart.inward != 0) & ((chart.inward == 0) & (new * step < -1e3 * before)).any() & (before < 1e-2)
+    return jnp.where(spared, step, step * jnp.clip(jnp.nan_to_num(before / (before - after)), 0.1, 0.5))
 
 
 def _onward(chart: Chart, memory: Memory, here: Slope, last: Array, afar: Array) -> Array:

@@ -44,6 +44,10 @@ def two_normals(params, x, z):
     return jnp.log(params["weights"][z]) + norm.logpdf(x, params["means"][z], params["scales"][z])
 
 
+CONSTRAINTS = {"weights": jaxem.constraints.simplex, "scales": jaxem.constraints.positive}
+GENERAL = jaxem.Model(two_normals, jaxem.Discrete(2), constraints=CONSTRAINTS, automatic=False)
+
+
 @pytest.mark.parametrize(("count", "size"), [(3, 1e3), (20, 1e3), (3, 1e6), (20, 1e6), (20, 1e8)])
 def test_a_step_among_outliers_is_that_of_em(count, size, rng):
     x = np.r_[size * rng.normal(size=count), rng.normal(size=2000 - count) + 5 * (np.arange(2000 - count) % 2)]
@@ -51,8 +55,14 @@ def test_a_step_among_outliers_is_that_of_em(count, size, rng):
     shares = special.softmax(stats.norm.logpdf(x[:, None], start["means"], start["scales"]), 1)
     means = x @ shares / shares.sum(0)
     scales = np.sqrt((shares * (x[:, None] - means) ** 2).sum(0) / shares.sum(0))
-    constraints = {"weights": jaxem.constraints.simplex, "scales": jaxem.constraints.positive}
-    found = jaxem.step(jaxem.Model(two_normals, jaxem.Discrete(2), constraints=constraints, automatic=False), start, x)
+    found = jaxem.step(GENERAL, start, x)
     np.testing.assert_allclose(found["scales"], scales, rtol=0.01)
     np.testing.assert_allclose((found["means"] - means) / scales, 0, atol=0.01)
     np.testing.assert_allclose(found["weights"], shares.mean(0), atol=2e-3)
+
+
+@pytest.mark.parametrize("error", [1e-2, 3e-3, 1e-3, 3e-4, 1e-4])
+def test_a_component_on_one_outlier_goes_on_shrinking(error, rng):
+    """Its one small score makes the step in its mean far too long. To stand still would pass for convergence."""
+    start = {"weights": np.array([0.9995, 0.0005]), "means": np.array([0, 1e6 + error * 1e4]), "scales": [1.0, 1e4]}
+    assert jaxem.step(GENERAL, start, np.r_[1e6, rng.normal(size=1999)])["scales"][1] < 5e3
