@@ -38,8 +38,9 @@ class Gains(NamedTuple):
         whitener: (M, M) from the errors to the white innovation.
         reach: (2K, M) from the errors to the means of the sources.
         back: (2K, K) from the new ξ to the sources.
-        doubt: (2K, 2K) the sources' covariance, given the errors and the new ξ.
-        rest: (K, K) a root of the previous ξ's part of that.
+        doubt: (K, K) the previous ξ's covariance, given the errors and the new ξ.
+        noise_doubt: (2K, K) likewise that of the sources with ω.
+        rest: (K, K) a root of `doubt`.
         log_root: the log determinant of the root of the errors' covariance.
     """
 
@@ -49,6 +50,7 @@ class Gains(NamedTuple):
     reach: Array
     back: Array
     doubt: Array
+    noise_doubt: Array
     rest: Array
     log_root: Array
 
@@ -70,7 +72,8 @@ def advance(chain: Chain, root: Array, emission: Array, first: Array) -> Gains:
         whitener=whitener,
         reach=times(responses[:, :count], whitener),
         back=responses[:, count:],
-        doubt=times(rest, transposed(rest)),
+        doubt=times(rest[:size], transposed(rest[:size])),
+        noise_doubt=times(rest, transposed(rest[size:])),
         rest=orthogonalize(rest[:size])[0].coefficients,
         log_root=log_pivots(coefficients[:count, :count]),
     )

@@ -14,7 +14,7 @@ from jaxem.linalg import LOG_2PI
 from jaxem.reduction import whole
 from jaxem.rows import Rows, tiled, untiled
 
-_BLOCK_ENTRIES, _BLOCK_ROWS = 1 << 17, 256
+_BLOCK_ENTRIES, _BLOCK_ROWS = 1 << 17, 128
 
 
 @jax.tree_util.register_dataclass

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxem.latents.kalman.algebra import padded, safe_rsqrt, times, transposed
+from jaxem.tracing import written_out
 
 # In a table of so many entries, rows are orthogonalized a panel at a time, and matrix products do the rest.
 _LEAST_FOR_PANELS, _PANEL = 1 << 15, 8
@@ -33,18 +34,20 @@ def orthogonalize(rows: Array, others: Array | None = None) -> tuple[Split, Spli
 def _row_by_row(rows: Array, others: Array) -> tuple[Split, Split]:
     places = jnp.expand_dims(jnp.arange(len(rows)), range(1, rows.ndim - 1))
 
-    # The row is carried, since slicing it inside the loops that use it makes them 30 times slower.
-    def clear(carry: tuple[Array, Array, Array], j: Array) -> tuple[tuple[Array, Array, Array], Any]:
-        row, rows, others = carry
-        products = times(rows, row)
-        scale = safe_rsqrt(lax.dynamic_index_in_dim(products, j))
-        own, unit = jnp.where(places >= j, products * scale, 0), row * scale
-        theirs = times(others, unit)
-        rows, others = rows - own[:, None] * unit[None], others - theirs[:, None] * unit[None]
-        return (lax.dynamic_index_in_dim(rows, j + 1, keepdims=False), rows, others), (own, unit, theirs)
+    def measured(row: Array, rows: Array, others: Array) -> tuple[Array, ...]:
+        return row, times(rows, row), times(others, row), rows, others
 
-    (_, _, others), (own, units, theirs) = lax.scan(clear, (rows[0], rows, others), jnp.arange(len(rows)))
-    return Split(transposed(own), units), Split(transposed(theirs), others)
+    # The row is written out and its products are carried, or XLA would find them anew for each entry: 30 times slower.
+    def clear(carry: tuple[Array, ...], j: Array) -> tuple[tuple[Array, ...], Any]:
+        row, own, theirs, rows, others = carry
+        scale = safe_rsqrt(lax.dynamic_index_in_dim(own, j, allow_negative_indices=False))
+        own, unit, theirs = jnp.where(places >= j, own * scale, 0), row * scale, theirs * scale
+        rows, others = rows - own[:, None] * unit[None], others - theirs[:, None] * unit[None]
+        row = lax.dynamic_index_in_dim(rows, j + 1, keepdims=False, allow_negative_indices=False)
+        return measured(written_out(row) if row.ndim > 1 else row, rows, others), (own, unit, theirs)
+
+    last, (own, units, theirs) = lax.scan(clear, measured(rows[0], rows, others), jnp.arange(len(rows)))
+    return Split(transposed(own), units), Split(transposed(theirs), last[-1])
 
 
 def _by_panels(rows: Array, others: Array) -> tuple[Split, Split]:

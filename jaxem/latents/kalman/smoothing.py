@@ -64,9 +64,11 @@ class Schedule(NamedTuple):
         if self.series.cut:
             lanes = self.scan(with_transfer, (jnp.zeros_like(start), _identities(start)), rows, reverse)[0]
             start = _entries(lambda state, end, transfer: transfer @ state + end, start, lanes, reverse)
-        if self.series.cut or self.distinct is None:
+        alone = self.series.steps.shape[1] == 1
+        # To lay out large gains for each step of one lane would cost more than it saves.
+        if self.series.cut or self.distinct is None or (alone and len(start) > 12):
             return self.scan(whole, start, rows, reverse)[1]
-        if self.series.steps.shape[1] == 1:
+        if alone:
             return in_step()
         return shortcut(self._alike().all(), in_step, lambda: self.scan(whole, start, rows, reverse)[1])
 
@@ -162,7 +164,7 @@ def smooth_covariances(schedule: Schedule, finish: Callable[[Gains, Array], PyTr
     size, count = schedule.gains.root.shape[1], schedule.series.steps.shape[1]
 
     def earlier(covariance: Array, gains: Gains) -> Array:
-        return sandwiched(gains.back[:size], covariance) + in_lanes(gains.doubt[:size, :size], covariance)
+        return sandwiched(gains.back[:size], covariance) + in_lanes(gains.doubt, covariance)
 
     def step(covariance: Array, gains: Gains, padding: Array) -> tuple[Array, PyTree]:
         return jnp.where(padding[None, None], identities, earlier(covariance, gains)), finish(gains, covariance)

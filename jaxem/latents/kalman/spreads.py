@@ -56,7 +56,7 @@ def _over_table(schedule: Schedule, distinct: Array | int, loading: Array) -> Sp
         of_ends, of_steps = (
             lax.dynamic_slice_in_dim(each, distinct - 1, length)[:, None, None] for each in (of_ends, of_steps[1:])
         )
-        return jnp.einsum("lik,ljk->ij", of_ends * powers + of_steps * (powers @ settled.doubt[:size, :size]), powers)
+        return jnp.einsum("lik,ljk->ij", of_ends * powers + of_steps * (powers @ settled.doubt), powers)
 
     everything = summed(reaching, remaining)
 
@@ -66,7 +66,7 @@ def _over_table(schedule: Schedule, distinct: Array | int, loading: Array) -> Sp
         total, count = trees.select(done == 0, (everything, remaining[index]), (covariance, reaching[index]))
         own, before, total = jax.tree.map(lambda leaf: leaf[..., None], (gains, schedule.at(previous).root, total))
         shares = jnp.stack([index == 0, index > 0, True]).astype(weights.dtype)[:, None]
-        covariance = sandwiched(gains.back[:size], covariance) + reaching[index] * gains.doubt[:size, :size]
+        covariance = sandwiched(gains.back[:size], covariance) + reaching[index] * gains.doubt
         # The sequences that end at a step know nothing more of its ξ.
         return covariance + ending[previous] * identity, jax.tree.map(
             jnp.add, sums, _spreads(own, before, total, count, loading, shares)
@@ -96,7 +96,10 @@ def _spreads(
     def scaled(sources: Array) -> Array:
         return jnp.concatenate([times(before, sources[:size]), sources[size:]])
 
-    sources = sandwiched(gains.back, covariance) + count * gains.doubt
+    doubt = jnp.concatenate(
+        [jnp.concatenate([gains.doubt, transposed(gains.noise_doubt[:size])]), gains.noise_doubt], 1
+    )
+    sources = sandwiched(gains.back, covariance) + count * doubt
     # The loading meets the root first: what it sees of a state can be far smaller than that state's variance.
     seen = jnp.concatenate([gains.root, -times(loading, gains.root)])
     emission = jnp.einsum("ikc,jkc->ij", times(seen, covariance * weights[2][None, None]), seen)
