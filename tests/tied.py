@@ -96,12 +96,18 @@ _MIXED = {"mean": 0.5, "noise": 1.5, "spread": 2.0}
 _SYSTEM = {name: np.eye(1) for name in ("initial_covariance", "dynamics_covariance", "emission_covariance", "emission")}
 _SYSTEM |= {"initial_mean": [50.0], "dynamics": [[0.5]], "dynamics_bias": [25.0], "emission_bias": [-50.0]}
 _GAPS = np.where(_rng.random(_Y.shape) < 0.1, np.nan, _Y)
+_LABELS = np.where(np.arange(SIZE) % 50 == 0, _Y[:, 0] > 1.5, -1)
+_LAGGED = {name: _CHAIN[name] for name in ("initial", "transitions")} | {"intercepts": _CHAIN["means"]}
+_LAGGED |= {"coefficients": np.zeros((2, 1, 1, 1)), "covariances": np.ones((2, 1, 1))}
 _IN_SEQUENCES, _IN_GROUPS = {"lengths": LENGTHS}, {"groups": _NAMES}
 
 CASES = {
     "hmm": Case(jaxem.models.hmm(_GAUSSIAN, 2), _CHAIN, _GAPS, {**_IN_SEQUENCES, "weights": _COUNTS}),
     "covariates": Case(
         jaxem.models.hmm(_GAUSSIAN, 2, covariates=True), _STATES | _LOGITS, {"x": _X, "y": _Y}, _IN_SEQUENCES
+    ),
+    "lags": Case(
+        jaxem.models.hmm(jaxem.families.Autoregressive(1), 2), _LAGGED, _Y, {**_IN_SEQUENCES, "labels": _LABELS}
     ),
     "ssm": Case(jaxem.models.linear_gaussian_ssm(1), _SYSTEM, _Y, {**_IN_SEQUENCES, "weights": _COUNTS}),
     "system": Case(

@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.sharding import PartitionSpec
 
 from jaxem import trees
 from jaxem.model import Model
@@ -152,7 +153,8 @@ class Streamed(Layout):
             pieces = index * together + jnp.arange(together, dtype=jnp.int32), fetched
             if self.shards is None:
                 return visit(jax.tree.map(lambda leaf: leaf[0], pieces))
-            return self.shards.across(visit, pieces, increment)
+            # The host answers on one device, and the compiler complains if it must cut that up by itself.
+            return self.shards.across(visit, self.shards.constrained(pieces, PartitionSpec()), increment)
 
         steps = jnp.arange(count // together, dtype=jnp.int32)
         total, stacked = fold_over(jax.checkpoint(advance, prevent_cse=False), steps, increment)

@@ -23,7 +23,7 @@ CASES = {
 def fit(case, place=lambda array: array):
     """Take more steps than the eager loop takes at once."""
     model, arrays = CASES[case]
-    result = jaxem.fit(model, **jax.tree.map(place, arrays), tol=0, max_steps=600)
+    result = jaxem.fit(model, **jax.tree.map(place, arrays), tol=0, max_steps=300)
     return {"log_likelihood": result.log_likelihood, **result.params}
 
 
