@@ -31,8 +31,8 @@ def _joined(task: Task) -> tuple[np.ndarray, list[int]]:
     return task.data().reshape(-1, task.d), [task.n] * task.batch
 
 
-def started(start: Params, steps: int) -> GaussianHMM:
-    options = {"covars_prior": 0, "n_iter": steps, "tol": -np.inf, "init_params": "", "implementation": "scaling"}
+def started(start: Params, steps: int, implementation: str = "scaling") -> GaussianHMM:
+    options = {"covars_prior": 0, "n_iter": steps, "tol": -np.inf, "init_params": "", "implementation": implementation}
     model = GaussianHMM(len(start["initial"]), "diag", **options)
     model.startprob_, model.transmat_, model.means_, model.covars_ = start.values()
     return model

@@ -42,8 +42,7 @@ class Bench:
                 if name == "default fit":
                     self._compare_fits(case, library, found["jaxem"][name], timings[name])
                 elif not _agree(found["jaxem"][name][2:], timings[name][2:]):
-                    self.notes.append(f"{case}: the answer of {library} to `{name}` differs, and is left out.")
-                    self.sound &= library not in _DOORS
+                    self._note(case, library, f"gives another answer to `{name}`, and is left out")
                     del timings[name]
         return found
 
@@ -59,12 +58,18 @@ class Bench:
             )
         try:
             self._workers[key].prepare(case)
-            return self._workers[key].call().params
+            timings = self._workers[key].call().params
         except Failure as failure:
             del self._workers[key]
-            self.notes.append(f"{case}: {library} {failure}.")
-            self.sound &= library not in _DOORS
+            self._note(case, library, str(failure))
             return {}
+        for name in [name for name in timings if timings[name].dtype.kind == "U"]:
+            self._note(case, library, f"raised {timings.pop(name)} in `{name}`")
+        return timings
+
+    def _note(self, case: Case, library: str, fault: str) -> None:
+        self.notes.append(f"{case}: {library} {fault}.")
+        self.sound &= library not in _DOORS
 
 
 def _agree(own: np.ndarray, other: np.ndarray) -> bool:

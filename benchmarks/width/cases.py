@@ -72,10 +72,6 @@ class Case:
         return kind(family, self.n, self.d, self.k, separation=8, batch=self.sequences, dtype=self.dtype)
 
 
-def _chain(model: str, sequences: int, n: int, d: int, k: int, **options: Any) -> Case:
-    return Case(model, n, d, k, sequences, **options)
-
-
 _UNMATCHED = [
     *("Student t", "negative binomial", "multinomial", "binomial", "exponential", "gamma", "linear regression"),
     *("logistic regression", "soft k-means", "HMM of mixtures", "driven autoregression", "probabilistic PCA"),
@@ -93,7 +89,7 @@ TABLES = {
         Case("spherical", 10_007, 8, 4096),
         Case("full", 30_011, 21, 9, dtype="float64", default_fit=True),
         Case("diag", 30_011, 10, 7, gaps=True, default_fit=True),
-        Case("full", 30_011, 10, 7, gaps=True, default_fit=True),
+        Case("full", 30_011, 10, 7, gaps=True),
     ],
     "kmeans": [
         Case("k-means", 307, 4, 3, default_fit=True),
@@ -114,23 +110,23 @@ TABLES = {
         Case("factors", 50_021, 37, 5, gaps=True, default_fit=True),
     ],
     "hmm": [
-        _chain("HMM", 1, 307, 2, 3),
-        _chain("HMM", 37, 1_501, 7, 11, default_fit=True, everything=True),
-        _chain("HMM", 1, 300_007, 1, 2),
-        _chain("HMM", 1, 30_011, 3, 23),
-        _chain("HMM", 3, 3_001, 500, 5),
-        _chain("HMM", 1, 1_009, 4, 512),
-        _chain("HMM", 37, 1_501, 7, 11, dtype="float64"),
-        _chain("HMM", 37, 1_501, 7, 11, gaps=True),
+        Case("HMM", 307, 2, 3, sequences=1),
+        Case("HMM", 1_501, 7, 11, sequences=37, default_fit=True, everything=True),
+        Case("HMM", 300_007, 1, 2, sequences=1),
+        Case("HMM", 30_011, 3, 23, sequences=1),
+        Case("HMM", 3_001, 500, 5, sequences=3),
+        Case("HMM", 1_009, 4, 512, sequences=1),
+        Case("HMM", 1_501, 7, 11, sequences=37, dtype="float64"),
+        Case("HMM", 1_501, 7, 11, sequences=37, gaps=True),
     ],
     "state-space": [
-        _chain("state space", 1, 307, 3, 2),
-        _chain("state space", 37, 501, 7, 3, everything=True),
-        _chain("state space", 1, 20_011, 1, 2),
-        _chain("state space", 1, 1_009, 500, 5),
-        _chain("state space", 3, 503, 50, 40),
-        _chain("state space", 37, 501, 7, 3, dtype="float64"),
-        _chain("state space", 1, 20_011, 7, 3, gaps=True),
+        Case("state space", 307, 3, 2, sequences=1),
+        Case("state space", 501, 7, 3, sequences=37, everything=True),
+        Case("state space", 20_011, 1, 2, sequences=1),
+        Case("state space", 1_009, 500, 5, sequences=1),
+        Case("state space", 503, 50, 40, sequences=3),
+        Case("state space", 501, 7, 3, sequences=37, dtype="float64"),
+        Case("state space", 20_011, 7, 3, sequences=1, gaps=True),
     ],
     # These take their data from the catalogue, and their parameters from a default fit.
     "unmatched": [Case(model, 20_011, 0, 0, default_fit=True) for model in _UNMATCHED],

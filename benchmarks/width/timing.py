@@ -2,6 +2,7 @@
 
 import functools
 import statistics
+import textwrap
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -27,7 +28,9 @@ Calls = dict[str, Call]
 
 
 def timed(calls_of: Callable[[Case], Calls]) -> Callable[[Case], Run]:
-    """Make a contender. It returns, for each call, the first time, the median warm time, and part of the answer."""
+    """Make a contender. It returns, for each call, the first time, the median warm time, and part of the answer;
+    or else the error.
+    """
 
     @functools.wraps(calls_of)
     def contender(case: Case) -> Run:
@@ -35,7 +38,13 @@ def timed(calls_of: Callable[[Case], Calls]) -> Callable[[Case], Run]:
         names = [name for name in calls if name != "default fit" or case.default_fit]
 
         def run() -> Params:
-            return {name: _time(calls[name], case.repeats) for name in names if name in (case.functions or names)}
+            found = {}
+            for name in (name for name in names if name in (case.functions or names)):
+                try:
+                    found[name] = _time(calls[name], case.repeats)
+                except Exception as error:
+                    found[name] = np.array(f"{type(error).__name__} ({textwrap.shorten(str(error), 80)})")
+            return found
 
         return run
 

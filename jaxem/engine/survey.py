@@ -27,7 +27,8 @@ def take_survey(rows: Rows, num_values: int, unweighted: int | None = None) -> S
 
 def glance(rows: Rows, num_values: int, unweighted: int | None = None) -> Survey | None:
     """Return a survey with NaN for moments, at a tenth of the cost, if no entry is missing and nothing is amiss."""
-    survey, fine = _glance(rows, *sampling(rows, num_values, unweighted))
+    # Where every row is sound, any will do for the sample, and drawing by weight would take most of the time.
+    survey, fine = _glance(rows, *sampling(rows, num_values, unweighted or (rows.size if rows.tame else None)))
     return survey if not trees.is_traced(fine) and fine else None
 
 

@@ -29,7 +29,8 @@ IMPOSSIBLE = -1e30
 def group_sums(groups: Array, values: Array, num_groups: int) -> Array:
     """Return the sums, (K, F), of the rows of values (B, F) in each group. Group -1 is none."""
     # On an accelerator a scatter is slow, and adds in an order that changes from run to run.
-    if jax.default_backend() != "cpu":
+    # On a CPU it is slower than a product only for few groups of long rows.
+    if jax.default_backend() != "cpu" or (num_groups <= 16 and values.shape[1] >= 64):
         return (groups[None] == jnp.arange(num_groups)[:, None]).astype(values.dtype) @ values
     # A scatter adds one term at a time, so a long one would drift unless it kept several sums a group.
     ways = 1 << (len(groups) // max(4096, 64 * num_groups) // 2).bit_length()

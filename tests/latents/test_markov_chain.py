@@ -185,3 +185,20 @@ def test_derivatives_ignore_the_padding(rng):
         return jaxem.step(HMM, start, data, lengths=lengths, weights=inputs["weights"])["means"].sum()
 
     assert_derivatives(loss, {"x": rng.normal(size=(3, 1000, 1)), "means": params["means"], "weights": np.ones(3)})
+
+
+@pytest.mark.parametrize("forgets", [True, False])
+def test_many_states_in_a_long_sequence(rng, forgets):
+    """Two closed sets of states never forget the start, and one of them falls far behind before it returns."""
+    size, emissions = 8, rng.normal(size=(3000, 8))
+    moves = rng.dirichlet(np.ones(size), size) * (1 if forgets else np.kron(np.eye(2), np.ones((4, 4))))
+    emissions[100, :4] -= 300
+    emissions[2000, 4:] -= 600
+    params = {"initial": np.full(size, 1 / size), "transitions": moves / moves.sum(1, keepdims=True)}
+    model, logs = jaxem.Model(TABLE.log_joint, jaxem.MarkovChain(size)), [log_of(part) for part in params.values()]
+    path, filtered = (np.asarray(question(model, params, emissions)) for question in (jaxem.predict, jaxem.filtered))
+    evidence, *_, best = recursion(*logs, emissions)
+    assert path_scores(*logs, emissions, path) == pytest.approx(best, abs=1e-3)
+    assert float(jaxem.log_likelihood(model, params, emissions)[0]) == pytest.approx(evidence, abs=1e-2)
+    for step in (99, 1000, 2999):
+        assert_close(filtered[step], recursion(*logs, emissions[: step + 1])[1][-1], atol=1e-4)

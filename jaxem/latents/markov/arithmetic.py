@@ -1,4 +1,4 @@
-"""Three ways to hold probabilities, so that each recursion is written once.
+"""Ways to hold probabilities, so that each recursion is written once.
 
 Axis 0 of a vector is the state, and the last is the lane. A table is (from, to, lane), with one lane if all share it.
 """
@@ -141,6 +141,9 @@ class Scaled(Logarithms):
     def product(self, table: Array, vectors: Array) -> Array:
         if len(table) <= _FEW // 2:
             return super().product(table, vectors)
+        if vectors.size == len(vectors):
+            # With one vector on the right, XLA would transpose the table at every step.
+            return (vectors.ravel() @ table[:, :, 0]).reshape(vectors.shape)
         return (table[:, :, 0].T @ vectors.reshape(len(vectors), -1)).reshape(vectors.shape)
 
     def upper(self, values: Array) -> Array:
@@ -157,9 +160,16 @@ class Scaled(Logarithms):
         return LOGARITHMS
 
 
+class Overstated(Scaled):
+    """Scaled probabilities in which no product falls below a bound that is far above their slack."""
+
+    def times(self, left: Array, right: Array) -> Array:
+        return left * right + 1e3 * slack(left.dtype)
+
+
 def slack(dtype: jnp.dtype) -> float:
     """Return a probability that is negligible, yet far above underflow: 1e-30 in float32."""
     return float(jnp.finfo(dtype).tiny) ** 0.8
 
 
-LOGARITHMS, MAXIMA, SCALED = Logarithms(), Maxima(), Scaled()
+LOGARITHMS, MAXIMA, SCALED, OVERSTATED = Logarithms(), Maxima(), Scaled(), Overstated()

@@ -166,14 +166,19 @@ class MarkovChain(Enumerated, Sequential):
         # What has only underflowed must be able to return.
         return jnp.where(old > 0, jnp.maximum(shares, smallest_count(shares.dtype)), 0)
 
+    def log_evidence(self, subject: Subject, params: PyTree) -> Answer:
+        # With few states, smoothing on scaled probabilities is faster than filtering on logarithms.
+        answer = self.posterior if self.num_states < messages.MANY_STATES else self.filtered
+        return Answer(answer(subject, params).log_evidence, None)
+
     def posterior(self, subject: Subject, params: PyTree) -> Answer:
         smoothed = self._smooth(subject, params)
         marginals = _by_row(smoothed.marginals)
         return Answer(smoothed.log_evidence, marginals / marginals.sum(1, keepdims=True))
 
     def filtered(self, subject: Subject, params: PyTree) -> Answer:
-        ahead = messages.forward(LOGARITHMS, self._trellis(subject, params))
-        return Answer(_evidence(ahead), _by_row(jnp.exp(jnp.concatenate([ahead.before[1:], ahead.last[None]]))))
+        evidence, probabilities = messages.filtered(self._trellis(subject, params))
+        return Answer(_evidence(evidence), _by_row(probabilities))
 
     def pairs(self, subject: Subject, params: PyTree) -> Answer:
         trellis = self._trellis(subject, params)
@@ -182,17 +187,21 @@ class MarkovChain(Enumerated, Sequential):
         assert after is not None
         sources = messages.sources(LOGARITHMS, untiled(ahead.before), opens)
         table = self.table(params, subject.rows.data, opens).astype(after.dtype)
-        return Answer(_evidence(ahead), LOGARITHMS.pairs(sources, table, untiled(after))[:-1].transpose(2, 0, 1))
+        return Answer(
+            _evidence(ahead.log_evidence), LOGARITHMS.pairs(sources, table, untiled(after))[:-1].transpose(2, 0, 1)
+        )
 
     def mode(self, subject: Subject, params: PyTree) -> Answer:
         trellis = self._trellis(subject, params)
-        ahead = messages.forward(MAXIMA, trellis)
-        return Answer(_evidence(ahead), trace_back(trellis, ahead, None).ravel())
+        ahead = messages.only_forward(MAXIMA, trellis)
+        return Answer(_evidence(ahead.log_evidence), trace_back(trellis, ahead, None).ravel())
 
     def draw(self, subject: Subject, params: PyTree, keys: Array) -> Answer:
         trellis = self._trellis(subject, params)
-        ahead = messages.forward(LOGARITHMS, trellis)
-        return Answer(_evidence(ahead), jax.vmap(lambda key: trace_back(trellis, ahead, key).ravel())(keys).T)
+        ahead = messages.only_forward(LOGARITHMS, trellis)
+        return Answer(
+            _evidence(ahead.log_evidence), jax.vmap(lambda key: trace_back(trellis, ahead, key).ravel())(keys).T
+        )
 
     def forecast(self, params: PyTree, state: Array, row: PyTree, future_rows: PyTree, fill: Any) -> Forecast:
         return future.forecast(lambda x: self.table(params, x), state, row, future_rows, fill, self.lags)
@@ -234,7 +243,9 @@ class MarkovChain(Enumerated, Sequential):
             ahead = messages.forward(arithmetic, trellis)
             back = messages.backward(arithmetic, trellis, ahead, keep_after=varies)
             belief = Belief(back.counts, None if back.after is None else (params, ahead.before, back.after))
-            return _Smoothed(_evidence(ahead), back.marginals, belief, back.accurate | (arithmetic is LOGARITHMS))
+            return _Smoothed(
+                _evidence(ahead.log_evidence), back.marginals, belief, back.accurate | (arithmetic is LOGARITHMS)
+            )
 
         if varies or trellis.emissions.size * self.num_states < 1 << 14:
             return run(LOGARITHMS)
@@ -252,8 +263,8 @@ def _opens(rows: Rows) -> Array:
     return rows.lanes.steps == 0
 
 
-def _evidence(ahead: messages.Forward) -> Array:
-    return jnp.where(ahead.log_evidence < 0.1 * IMPOSSIBLE, -jnp.inf, ahead.log_evidence).ravel()
+def _evidence(logs: Array) -> Array:
+    return jnp.where(logs < 0.1 * IMPOSSIBLE, -jnp.inf, logs).ravel()
 
 
 def _by_row(tiles: Array) -> Array:

@@ -12,15 +12,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxem.latents.discrete import floored
-from jaxem.latents.markov.arithmetic import Logarithms, largest, slack
+from jaxem.latents.markov.arithmetic import LOGARITHMS, OVERSTATED, SCALED, Logarithms, largest, slack
 from jaxem.reduction import compensated
-from jaxem.tracing import written_out
+from jaxem.tracing import differentiated_as, shortcut, written_out
 from jaxem.trees import PyTree
 
 T = TypeVar("T")
 
 # A plain sum over so many steps does not drift.
 _SHORT = 2048
+# From here on, a second way to filter repays its compilation.
+MANY_STATES = 8
 
 
 class Trellis(NamedTuple):
@@ -41,11 +43,15 @@ class Trellis(NamedTuple):
     covariates: PyTree
     cut: bool
 
-    def tables(self, arithmetic: Logarithms) -> Callable[[PyTree, Array], Array]:
-        """Return the function that gives a step's table."""
+    def tables(self, arithmetic: Logarithms) -> Callable[[PyTree, Array], tuple[Array, Array]]:
+        """Return the function that gives a step's transitions, (K, K, C or 1), and its start, (K, C or 1)."""
+
+        def parts(table: Array) -> tuple[Array, Array]:
+            return arithmetic.encode(table[:-1]), arithmetic.encode(table[-1])
+
         if callable(table := self.table):
-            return lambda x, opens: arithmetic.encode(table(x, opens))
-        shared = arithmetic.encode(table)
+            return lambda x, opens: parts(table(x, opens))
+        shared = parts(table)
         return lambda x, opens: shared
 
 
@@ -91,16 +97,19 @@ class Backward(NamedTuple):
     accurate: Array
 
 
-def forward(arithmetic: Logarithms, trellis: Trellis) -> Forward:
-    """Filter. A message is normalized only when the next step takes it up, so that XLA computes it just once."""
+def forward(arithmetic: Logarithms, trellis: Trellis, entering: Array | None = None) -> Forward:
+    """Filter. The messages `entering` the lanes, (K, 1, C), are worked out unless they are given.
+
+    A message is normalized only when the next step takes it up, so that XLA computes it just once.
+    """
     _, size, count = trellis.emissions.shape
     tables, dtype = trellis.tables(arithmetic), trellis.emissions.dtype
 
     def advance(raw: Array, step: PyTree) -> tuple[Array, tuple[Array, Array, Array]]:
         scores, opens, x = written_out(step[0]), written_out(step[1]), step[2]
         vectors, totals = arithmetic.normalized(raw)
-        table, top = tables(x, opens), floored(largest(scores))
-        predicted = jnp.where(opens[None, None], table[-1][:, None], arithmetic.product(table[:-1], vectors))
+        (moves, start), top = tables(x, opens), floored(largest(scores))
+        predicted = jnp.where(opens[None, None], start[:, None], arithmetic.product(moves, vectors))
         return arithmetic.times(predicted, _emission(arithmetic, scores, top)[:, None]), (vectors, totals, top)
 
     def extend(carry: tuple[Array, Array], step: PyTree) -> tuple[tuple[Array, Array], None]:
@@ -108,24 +117,71 @@ def forward(arithmetic: Logarithms, trellis: Trellis) -> Forward:
         return (arithmetic.upper(raw), _rescaled(carry[1], arithmetic.log(totals))), None
 
     steps = trellis.emissions, trellis.opens, trellis.covariates
-    entering, operators = jnp.full((size, 1, count), arithmetic.one, dtype), None
-    if trellis.cut:
-        identity = jnp.where(jnp.eye(size, dtype=bool)[:, :, None], entering, arithmetic.zero)
+    flat, operators = jnp.full((size, 1, count), arithmetic.one, dtype), None
+    if trellis.cut and entering is None:
+        identity = jnp.where(jnp.eye(size, dtype=bool)[:, :, None], flat, arithmetic.zero)
         raw, scales = _scan(extend, (identity, jnp.zeros_like(identity[:1])), steps)[0]
         ends, totals = arithmetic.normalized(raw)
         operators = Operator(arithmetic.log(ends), _rescaled(scales, arithmetic.log(totals)))
         # The first lane opens a sequence, so what came before it does not matter.
         joined = prefixes(lambda a, b: _compose(arithmetic.in_logs, a, b), operators)
         entering = arithmetic.encode(jnp.roll(joined.ends[:, :1], 1, axis=-1))
-    raw, (before, totals, tops) = _scan(advance, entering, steps)
+    raw, (before, totals, tops) = _scan(advance, flat if entering is None else entering, steps)
     last, total = arithmetic.normalized(raw[:, 0])
     totals = jnp.concatenate([totals[1:, 0], total[None]])
     return Forward(before[:, :, 0], last, tops, totals, (arithmetic.log(totals) + tops)[:, 0], operators)
 
 
+def only_forward(arithmetic: Logarithms, trellis: Trellis) -> Forward:
+    """Filter, where no backward pass follows.
+
+    Joining cut lanes costs K times the filter. But most chains forget their past well within a lane, so that a first
+    sweep from nothing finds the messages that enter the next lanes. A second sweep shows whether it did.
+    """
+    _, size, count = trellis.emissions.shape
+    if not trellis.cut or size < MANY_STATES:
+        return forward(arithmetic, trellis)
+
+    def sweep(last: Array) -> Forward:
+        return forward(arithmetic, trellis, jnp.roll(last, 1, axis=-1)[:, None])
+
+    def joined() -> Forward:
+        return forward(arithmetic, trellis)._replace(operators=None)
+
+    first = sweep(jnp.full((size, count), arithmetic.one, trellis.emissions.dtype))
+    second = sweep(first.last)
+    forgot = _close(arithmetic.log(first.last), arithmetic.log(second.last))
+    return differentiated_as(shortcut(forgot, lambda: second, joined), joined())
+
+
+def filtered(trellis: Trellis) -> tuple[Array, Array]:
+    """Return each step's log evidence, (L, C), and filtered probabilities, (L, K, C).
+
+    Scaled probabilities are right if they agree with those in which whatever may have underflowed is overstated.
+    """
+
+    def read(arithmetic: Logarithms, ahead: Forward) -> tuple[Array, Array]:
+        return ahead.log_evidence, arithmetic.probabilities(jnp.concatenate([ahead.before[1:], ahead.last[None]]))
+
+    def in_logs() -> tuple[Array, Array]:
+        return read(LOGARITHMS, forward(LOGARITHMS, trellis))
+
+    if callable(trellis.table) or trellis.emissions.shape[1] < MANY_STATES:
+        return in_logs()
+    low, high = (read(each, only_forward(each, trellis)) for each in (SCALED, OVERSTATED))
+    agree = _close(low[0], high[0]) & _close(low[1], high[1])
+    return differentiated_as(shortcut(agree, lambda: low, in_logs), in_logs())
+
+
 def backward(arithmetic: Logarithms, trellis: Trellis, ahead: Forward, *, keep_after: bool = False) -> Backward:
     """Smooth."""
     tables, logs = trellis.tables(arithmetic), arithmetic.in_logs
+
+    def reverse(table: Array) -> Array:
+        return arithmetic.upper(table).swapaxes(0, 1)
+
+    # Inside the loop, XLA would transpose a shared table at every step.
+    shared = None if callable(trellis.table) else written_out(reverse(tables(None, trellis.opens)[0]))
 
     def add(running: PyTree, counts: PyTree) -> PyTree:
         if len(trellis.opens) > _SHORT:
@@ -136,12 +192,12 @@ def backward(arithmetic: Logarithms, trellis: Trellis, ahead: Forward, *, keep_a
         filtered, future, closes, worst, counts = carry
         before, scores, top, total, opens, weights, x = step
         future = arithmetic.balanced(filtered, jnp.where(closes[None], arithmetic.one, future))
-        table, lifted = tables(x, opens)[:-1], arithmetic.over(future, total)
+        table, lifted = tables(x, opens)[0], arithmetic.over(future, total)
         after = arithmetic.times(arithmetic.upper(_emission(arithmetic, scores, top)), lifted)
         marginals = arithmetic.probabilities(arithmetic.times(filtered, future))
         moves = arithmetic.pair_sums(before, table, after, jnp.where(opens, 0, weights))
         counts = add(counts, (moves, marginals * jnp.where(opens, weights, 0)[None]))
-        past = arithmetic.product(arithmetic.upper(table).swapaxes(0, 1), after[:, None])[:, 0]
+        past = arithmetic.product(reverse(table) if shared is None else shared, after[:, None])[:, 0]
         return (before, past, opens, worst + lax.stop_gradient(lifted), counts), (
             marginals,
             after if keep_after else None,
@@ -190,6 +246,10 @@ def prefixes(compose: Callable[[T, T], T], elements: T, reverse: bool = False) -
         ), None
 
     return _scan(double, elements, 1 << jnp.arange((count - 1).bit_length()))[0]
+
+
+def _close(first: Array, second: Array) -> Array:
+    return (jnp.abs(first - second) <= 32 * jnp.finfo(first.dtype).eps * (1 + jnp.abs(second))).all()
 
 
 def _emission(arithmetic: Logarithms, scores: Array, top: Array) -> Array:

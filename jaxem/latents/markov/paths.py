@@ -6,7 +6,8 @@ from jax import Array, lax
 
 from jaxem.latents.discrete import first_maximum
 from jaxem.latents.markov.arithmetic import LOGARITHMS
-from jaxem.latents.markov.messages import Forward, Trellis, prefixes
+from jaxem.latents.markov.messages import MANY_STATES, Forward, Trellis, prefixes
+from jaxem.tracing import shortcut
 from jaxem.trees import PyTree
 
 
@@ -23,21 +24,34 @@ def trace_back(trellis: Trellis, ahead: Forward, key: Array | None) -> Array:
     def back(states: Array | None, step: PyTree) -> Array:
         """Go from one state in each lane, (1, C), or from every state, to the states before them."""
         t, before, opens, x = step
-        table = tables(x, opens)[:-1]
+        table = tables(x, opens)[0]
         if states is not None:
             table = table[:, states, 0 if table.shape[-1] == 1 else jnp.arange(count)[None]]
         return choose(before[:, None] + jnp.where(opens[None, None], 0, table), t)
 
     steps = jnp.arange(length), ahead.before, trellis.opens, trellis.covariates
-    ends = choose(ahead.last[:, None], length)
-    if trellis.cut:
+    own_ends = choose(ahead.last[:, None], length)
+
+    def sweep(ends: Array) -> tuple[Array, Array]:
+        """Return the ends, (1, C), that the lanes ask of those before them, and the path."""
+        origins, path = lax.scan(lambda states, step: (back(states, step), states[0]), ends, steps, reverse=True)
+        return jnp.concatenate([origins[:, 1:], own_ends[:, -1:]], axis=1), path
+
+    def follow(states: Array, step: PyTree) -> tuple[Array, None]:
+        return jnp.take_along_axis(back(None, step), states, axis=0, mode="promise_in_bounds"), None
+
+    def joined() -> Array:
         every = jnp.broadcast_to(jnp.arange(size, dtype=jnp.int32)[:, None], (size, count))
-
-        def follow(states: Array, step: PyTree) -> tuple[Array, None]:
-            return jnp.take_along_axis(back(None, step), states, axis=0, mode="promise_in_bounds"), None
-
         origins = lax.scan(follow, every, steps, reverse=True)[0]
         # Entry c takes the end of lane c + 1 to the end of lane c. The last lane's end is known.
-        maps = jnp.concatenate([origins[:, 1:], jnp.broadcast_to(ends[:, -1:], (size, 1))], axis=1)
-        ends = prefixes(lambda a, b: jnp.take_along_axis(a, b, axis=0), maps, reverse=True)[:1]
-    return lax.scan(lambda states, step: (back(states, step), states[0]), ends, steps, reverse=True)[1]
+        maps = jnp.concatenate([origins[:, 1:], jnp.broadcast_to(own_ends[:, -1:], (size, 1))], axis=1)
+        return sweep(prefixes(lambda a, b: jnp.take_along_axis(a, b, axis=0), maps, reverse=True)[:1])[1]
+
+    if not trellis.cut:
+        return sweep(own_ends)[1]
+    if size < MANY_STATES:
+        return joined()
+    # Paths from different ends mostly merge within a lane, so that it is enough to follow one.
+    ends = sweep(own_ends)[0]
+    asked, path = sweep(ends)
+    return shortcut((asked == ends).all(), lambda: path, joined)
