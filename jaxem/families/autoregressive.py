@@ -9,11 +9,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxem.constraints import Constraint, positive_definite
-from jaxem.families.ellipsoids import LOG_2PI, Ellipsoids, safely_definite
+from jaxem.families.ellipsoids import Ellipsoids, safely_definite
 from jaxem.families.family import PRIOR_STRENGTH, Family, Partition, prior_strength
 from jaxem.families.regression import fit_groups, squashed
 from jaxem.families.residuals import Lines, Scales, Scored, residual_kernel
 from jaxem.form import Kernel, Params, Setting, Statistics, ratio_or
+from jaxem.linalg import LOG_2PI
 from jaxem.rows import Survey
 
 

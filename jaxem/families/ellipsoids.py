@@ -90,6 +90,11 @@ class Ellipsoids:
             return jnp.stack([jnp.stack([sums[min(i, j), max(i, j)] for j in columns], 1) for i in columns], 1)
         return jnp.einsum("kdb,keb->kde", weighted, vectors)
 
+    @classmethod
+    def scatter_of(cls, weights: Array, rows: Array) -> Array:
+        """Return the `scatter` of the same rows, (B, D), under each of the weights."""
+        return lax.map(lambda own: cls.scatter(own[None], rows.T[None])[0], weights)
+
     def to_white(self, vectors: Array) -> Array:
         """Return L⁻¹ v for vectors (K, D, B)."""
         if vectors.shape[1] <= _FEW_COLUMNS:
@@ -218,6 +223,10 @@ class AlignedEllipsoids(Ellipsoids):
     @staticmethod
     def scatter(weights: Array, vectors: Array) -> Array:
         return (weights[:, None] * vectors * vectors).sum(2)
+
+    @classmethod
+    def scatter_of(cls, weights: Array, rows: Array) -> Array:
+        return weights @ rows**2
 
     def to_white(self, vectors: Array) -> Array:
         return self.inverses[:, :, None] * vectors

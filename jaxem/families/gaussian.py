@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxem import trees
 from jaxem.constraints import Constraint, positive, positive_definite
@@ -92,8 +92,7 @@ class Gaussian(Family):
 
     def start(self, partition: Partition, given: Params, summary: Scales) -> dict[str, Array]:
         means = given["means"] if "means" in given else partition.means(partition.data)
-        residuals = jnp.nan_to_num(partition.data - means[partition.groups]).T[None]
-        scatters = lax.map(lambda shares: self._geometry.scatter(shares[None], residuals)[0], partition.shares)
+        scatters = self._geometry.scatter_of(partition.shares, jnp.nan_to_num(partition.data - means[partition.groups]))
         # A little of the pooled variance keeps a small group from starting singular.
         pseudo_rows = 0.02 * partition.weights.sum() / partition.num_groups
         pooled = self._geometry.diagonal(scatters).sum(0) / partition.weights.sum()

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxem.constraints import Constraint, positive
-from jaxem.families.ellipsoids import LOG_2PI
 from jaxem.families.family import PRIOR_STRENGTH, Partition, prior_strength
 from jaxem.families.regression import Pairs, Regression, as_block, fit_groups, predictors, squashed
 from jaxem.families.residuals import Lines, Scales, Scored, residual_kernel
 from jaxem.form import Kernel, Params, Setting, Statistics, ratio_or
+from jaxem.linalg import LOG_2PI
 from jaxem.rows import Survey
 
 

@@ -14,7 +14,11 @@ from jaxem.families.family import group_means
 from jaxem.form import ratio_or
 from jaxem.latents.choosing import first_maximum
 from jaxem.latents.discrete import group_sums
+from jaxem.tracing import shortcut
 from jaxem.trees import PyTree
+
+# With so many columns, a product is several times faster than the differences.
+_WIDE = 48
 
 
 class Points(NamedTuple):
@@ -35,7 +39,16 @@ class Points(NamedTuple):
 
     def distances(self, centres: Array) -> Array:
         """Return the squared distances, (K, M), over the entries seen."""
-        # Expanding the square would lose close clusters that lie far from the rest.
+        if self.seen is not None or centres.shape[1] < _WIDE or len(self.values) < 256:
+            return self._exact_distances(centres)
+        norms = (centres**2).sum(1)[:, None] + (self.values**2).sum(1)[None]
+        expanded = norms - 2 * jnp.inner(centres, self.values)
+        # The expanded square is blind within close clusters that lie far from the rest. A centre may be a few points.
+        blind = expanded < 1e4 * jnp.finfo(norms.dtype).eps * norms
+        resolved = (blind & (self.weights > 0)[None]).sum() <= 8 * len(centres)
+        return shortcut(resolved, lambda: jnp.where(blind, 0, expanded), lambda: self._exact_distances(centres))
+
+    def _exact_distances(self, centres: Array) -> Array:
         if self.seen is None and deviations.worthwhile(centres) and len(self.values) >= 256:
             return deviations.squared_distances(self.values, centres, jnp.ones_like(centres))
         offsets = self.values.T[None] - centres[:, :, None]

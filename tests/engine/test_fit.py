@@ -322,13 +322,15 @@ def test_nan_masked_after_the_arithmetic_serves_a_closed_form_and_a_gradient(rng
     assert_close(general.params, closed.params, atol=1e-3)
 
 
-def test_a_loose_tolerance_is_met_sooner():
+@pytest.mark.parametrize("accelerate", [True, False])
+def test_a_loose_tolerance_is_met_sooner(accelerate):
+    """Near the maximum a leap gains several digits, so it may meet both tolerances at once."""
     saved = []
     for seed in range(12):
         x = two_normals(np.random.default_rng(seed))
-        loose, tight = (jaxem.fit(NORMALS, x, NORMAL_START, tol=tol) for tol in (0.05, 1e-4))
+        loose, tight = (jaxem.fit(NORMALS, x, NORMAL_START, tol=tol, accelerate=accelerate) for tol in (0.05, 1e-4))
         assert loose.converged
         assert_close(loose.params, tight.params, atol=0.1)
         saved.append(int(tight.num_steps) - int(loose.num_steps))
-    assert min(saved) >= 0
-    assert np.mean(saved) > 1
+    assert min(saved) >= (0 if accelerate else 1)
+    assert sum(saved) > 0
