@@ -32,7 +32,8 @@ _ADVICE = {
     "and that log_joint is smooth and bounded, or try another start.",
     Status.DECREASED: "a step lowered the objective by more than rounding. Check that maximize raises Q.",
     Status.NOT_FINITE: "a step gave parameters, an objective or a gradient that is not finite. Look for a missing "
-    "constraint, a component that collapsed onto a few rows, or NaN that log_joint masks only after its arithmetic.",
+    "constraint, a component that collapsed onto a few rows, or NaN that log_joint does not mask. Inside a scan or a "
+    "cond of your own, mask it before the arithmetic.",
 }
 
 _FLAGS = {
