@@ -38,7 +38,7 @@ def can_pad(rows: Rows) -> bool:
 
 
 def padded(rows: Rows, work: int) -> Rows:
-    """Append copies of the first row, of no weight. They add up to an eighth to the `work` of each row."""
+    """Append copies of rows, of no weight. They add up to an eighth to the `work` of each row."""
     octave, free = 1 << (rows.size - 1).bit_length(), 1 << max(_FREE_WORK // work, 1).bit_length() - 1
     parts = 16 if rows.size * work < _MUCH_WORK else 128
     unit = max(octave // parts, min(max(octave, 256), free, _MOST_FREE_ROWS))
@@ -50,10 +50,11 @@ def padded(rows: Rows, work: int) -> Rows:
 
 
 def extended(array: np.ndarray | jax.Array, size: int) -> np.ndarray:
-    """Return a copy whose first row is repeated up to `size` rows."""
+    """Return a copy of `size` rows. The added ones repeat rows from all over, so that a hook sees the same spread."""
     array, shape = np.asarray(array), (size, *array.shape[1:])
     # On a CPU, JAX adopts a buffer without a copy of its own if it starts on a cache line.
     memory = np.empty(math.prod(shape) * array.itemsize + 64, np.uint8)
     copy = np.ndarray(shape, array.dtype, memory, -memory.ctypes.data % 64)
-    copy[: len(array)], copy[len(array) :] = array, array[:1]
+    added = size - len(array)
+    copy[: len(array)], copy[len(array) :] = array, array[np.arange(added) * len(array) // max(added, 1)]
     return copy

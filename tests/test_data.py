@@ -12,6 +12,7 @@ from scipy import sparse
 
 import jaxem
 from jaxem import Status
+from jaxem.padding import extended
 from tests import helpers
 from tests.helpers import (
     CLOSED_NORMALS,
@@ -216,3 +217,34 @@ def test_a_start_that_takes_no_weights_sees_no_padding(rng):
     x = rng.normal(size=37).astype(np.float32)
     model = jaxem.Model(lambda mean, x, z: -((x - mean) ** 2), jaxem.Discrete(1), init=lambda key, data: data.mean())
     assert jaxem.fit(model, x, max_steps=0).params == pytest.approx(x.mean(), abs=1e-6)
+
+
+def test_hooks_are_not_misled_by_the_padding():
+    x = np.arange(-1.0, 19, dtype=np.float32)
+    model = jaxem.Model(
+        lambda mean, x, z: -((x - mean) ** 2),
+        jaxem.Discrete(1),
+        init=lambda key, data, weights: jnp.median(data),
+    )
+    assert jaxem.fit(model, x, max_steps=0).params == pytest.approx(np.median(x), abs=0.5)
+    model = jaxem.Model(
+        lambda rate, x, z: jnp.where(x < 0, -jnp.inf, -rate * x),
+        jaxem.Discrete(1),
+        explain=lambda data: f"{(data < 0).sum()} of {len(data)} rows are negative",
+    )
+    with pytest.raises(ValueError, match=r"^1 of 20 rows"):
+        jaxem.predict(model, 1.0, x)
+
+
+def test_sample_takes_integers_and_keeps_none_of_the_arrays_it_is_given():
+    model = jaxem.models.mixture(jaxem.families.LinearRegression(), 1)
+    line = {"weights": [1], "coefficients": [[2]], "intercepts": [1], "variances": [1]}
+    for _ in range(3):
+        # JAX reads such an aligned array in place.
+        given = extended(np.ones((1, 1), np.float32), 100_000)
+        data, _ = jaxem.sample(model, line, 0, given=given)
+        given[:] = 7
+        assert np.all(np.asarray(data["x"]) == 1)
+    assert_close([np.mean(data["y"]), np.std(data["y"])], [3, 1], atol=0.02)
+    with pytest.raises(ValueError, match="given holds no array"):
+        jaxem.sample(model, line, 0, given={})

@@ -19,7 +19,8 @@ from jaxem.form import Params
 from jaxem.latents.latent import scalar_from
 from jaxem.model import Model, call_hook
 from jaxem.parts import gather, leading, on_host, take
-from jaxem.rows import Rows, Survey
+from jaxem.reduction import Block, block_size, sum_blocks
+from jaxem.rows import Rows, Survey, as_matrix, outcomes
 from jaxem.scale.sharded import everywhere
 
 Probe = tuple[Array, dict[str, Array]]
@@ -76,6 +77,24 @@ def check_columns(rows: Rows, survey: Survey, *, need_start: bool) -> None:
 def _is_never_seen(rows: Rows, path: trees.Path, column: int) -> bool:
     leaves = (np.asarray(trees.by_path(lot.data)[path]) for _, lot in on_host(rows))
     return all(np.isnan(leaf.reshape(len(leaf), -1)[:, column]).all() for leaf in leaves)
+
+
+def check_windows(rows: Rows, survey: Survey, lags: int) -> None:
+    """Refuse sequences in which no step is whole together with its lags, since a form learns from no other."""
+    windows = [leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(outcomes(survey.sample))]
+    if np.isnan(np.hstack(windows)).any(1).all() and not _whole_windows(rows) > 0:
+        raise ValueError(
+            f"data has no sequence with {lags + 1} consecutive steps that lack no entry, which an autoregression of "
+            f"order {lags} needs. Lower the order, use longer sequences, or drop the columns that are mostly missing."
+        )
+
+
+@jax.jit
+def _whole_windows(rows: Rows) -> Array:
+    def weight(block: Block) -> Array:
+        return block.weights @ ~jnp.isnan(as_matrix(outcomes(block.rows.data), rows.dtype)).any(1)
+
+    return sum_blocks(weight, rows, block_size(rows.size, rows.num_columns))
 
 
 def check_size(shapes: Params, dtype: np.dtype, num_runs: int) -> None:
@@ -182,10 +201,13 @@ def explain(problem: Problem) -> None:
     for words, lot in on_host(problem.rows):
         rows = _in_order(lot)
         weights = np.asarray(rows.row_weights)
-        # Rows of no weight take another's place, so that the rest keep their numbers.
-        source = np.where(weights > 0, np.arange(rows.size), weights.argmax())
+        if not weights.any():
+            continue
+        # Padding is left out. Other rows of no weight take another's place, so that the rest keep their numbers.
+        weights = np.trim_zeros(weights, "b")
+        source = np.where(weights > 0, np.arange(len(weights)), weights.argmax())
         message = problem.model.explain(jax.tree.map(lambda leaf: np.asarray(leaf)[source], rows.data))  # noqa: B023
-        if message is not None and weights.any():
+        if message is not None:
             raise ValueError(words + message)
 
 

@@ -14,7 +14,7 @@ from jaxem.arrays import as_array
 from jaxem.data import as_rows
 from jaxem.engine.arguments import as_params, require_count, require_model
 from jaxem.engine.ascent import OptimizerState, start_optimizer
-from jaxem.engine.checks import check_columns, check_data, check_size, check_value
+from jaxem.engine.checks import check_columns, check_data, check_size, check_value, check_windows
 from jaxem.engine.coordinates import Chart, make_space
 from jaxem.engine.problem import Problem
 from jaxem.engine.starts import call_init
@@ -110,6 +110,8 @@ def _inspect(model: Model, rows: Rows, survey: Survey, *, fitting: bool, own_sta
     survey = jax.tree.map(np.asarray, survey)
     check_data(model, rows, survey)
     if model.form is not None and fitting:
+        if lags := getattr(model.latent, "lags", 0):
+            check_windows(rows, survey, lags)
         check_columns(rows, survey, need_start=own_start)
     return bound_on_gaps(rows) if gaps is None and survey.incomplete else 0
 

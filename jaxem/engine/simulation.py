@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxem import trees
-from jaxem.arrays import as_array
+from jaxem.arrays import arithmetic_dtype, as_array, converted
 from jaxem.engine import arguments
 from jaxem.engine.compiling import compiled
 from jaxem.engine.inference import check_constraints
@@ -40,13 +40,21 @@ def sample(
             raise ValueError("given has no meaning here: this model's sample hook takes no covariates.")
         given = jax.tree.map(lambda leaf: as_array(leaf, "given"), given, is_leaf=trees.is_numbers)
         shapes = [leaf.shape for leaf in jax.tree.leaves(given)]
+        if not shapes:
+            raise ValueError("given holds no array. Leave it out, or pass one row of covariates for each draw.")
         n = shapes[0][0] if n is None and shapes[0] else n
         if any(shape[:1] != (n,) for shape in shapes):
             raise ValueError(f"given must have one row for each of the n={n} draws, but has shapes {shapes}.")
     arguments.require_count("n", n, least=0, most=2**31 - 1)
     params = arguments.as_params(params, "params")
+    if model.init is not None:
+        # As in a fit, a model with a start of its own has no integer parameters.
+        dtype = arithmetic_dtype(jax.tree.leaves(params))
+        params = jax.tree.map(lambda leaf: converted(leaf, dtype), params)
     check_constraints(model, params)
     key = arguments.as_key(key)
+    # JAX may read a NumPy array in place after this call has returned, when the user is free to change it.
+    params, given = jax.tree.map(lambda leaf: leaf if isinstance(leaf, Array) else leaf.copy(), (params, given))
     # Under an outer jit, even a constant is traced.
     eager = not trees.is_traced((params, key, given, jnp.negative(0)))
     return compiled(_sample, 0, 3, outermost=eager, hot=True)(model, params, key, n, given)

@@ -9,6 +9,7 @@ from scipy import special, stats
 
 import jaxem
 from jaxem import families
+from jaxem.engine.intake import take_in
 from jaxem.models import hmm
 from tests.chains import enumerated, log_of, path_scores, potentials, recursion, sticky
 from tests.helpers import agreement, assert_close, assert_derivatives, assert_monotone, quiet_fit
@@ -223,6 +224,17 @@ def test_mixture_emissions(rng):
     other.means_, other.covars_ = (np.reshape(result.params[name], (2, 2, 1)) for name in ("means", "covariances"))
     assert_close(result.log_likelihood, other.score(x))
     assert_close(np.sort(np.ravel(result.params["weights"])), np.sort(truth["weights"].ravel()), atol=0.05)
+
+
+def test_an_autoregression_needs_a_whole_window(rng):
+    model, y = hmm(families.Autoregressive(2), 2), rng.normal(size=60)
+    y[::3] = np.nan
+    for data in (y, list(rng.normal(size=(30, 2, 1))), jaxem.Stream(lambda i: y, 2)):
+        with pytest.raises(ValueError, match="no sequence with 3 consecutive steps"):
+            jaxem.fit(model, data)
+    # The survey's sample misses this one window.
+    y = np.r_[1.0, 2.0, 4.0, np.tile(y, 300)]
+    assert take_in(model, None, y, argument="init", num_runs=1).problem.survey.incomplete
 
 
 def test_autoregressive_emissions(rng):
