@@ -15,7 +15,7 @@ from jaxem.families import deviations
 from jaxem.families.ellipsoids import AlignedEllipsoids, Ellipsoids
 from jaxem.families.family import Family, group_means
 from jaxem.families.gaussian import Gaussian
-from jaxem.form import Kernel, Params, Setting, Statistics, Summary, ratio_or
+from jaxem.form import Kernel, Params, Setting, Statistics, Summary, cancellation_limit, ratio_or
 from jaxem.latents.choosing import FEW_VALUES
 from jaxem.latents.discrete import Discrete, Posterior
 from jaxem.model import Model
@@ -135,9 +135,7 @@ class _Hard(Family):
     def kernel(self, params: Params, setting: Setting) -> Kernel:
         means = params["means"]
         if setting.gaps or not deviations.worthwhile(means):
-            return _kernel(
-                means, setting, lambda x: -(_residuals(x.T[None], means[:, :, None]) ** 2).sum(1), means.size
-            )
+            return _kernel(means, setting, functools.partial(_exact_scores, means), means.size)
         ones = jnp.ones_like(means)
         return _kernel(means, setting, lambda x: -deviations.squared_distances(x, means, ones), 4 * sum(means.shape))
 
@@ -153,9 +151,9 @@ class _Hard(Family):
             if few:
                 # Centring the rows would take longer than the product.
                 return jnp.inner(2 * means, x) - (norms + 2 * means @ centre[0])[:, None]
-            x = (x - centre).T
             if setting.gaps:
-                return 2 * means @ jnp.nan_to_num(x) - means**2 @ (~jnp.isnan(x)).astype(x.dtype)
+                return _scores_with_gaps(x, params["means"], centre)
+            x = (x - centre).T
             natural, ones = jnp.concatenate([2 * means, -norms[:, None]], 1), jnp.ones_like(x[:1])
             # With many columns, the product's own transposition is faster than a copy with rows last.
             return natural @ (jnp.concatenate([x, ones]) if len(x) < 32 else jnp.concatenate([x.T, ones.T], 1).T)
@@ -182,6 +180,19 @@ class _Hard(Family):
 def _residuals(x: Array, centres: Array) -> Array:
     missing = jnp.isnan(x)
     return jnp.where(missing, 0, jnp.where(missing, 0, x) - centres)
+
+
+def _exact_scores(means: Array, x: Array) -> Array:
+    return -(_residuals(x.T[None], means[:, :, None]) ** 2).sum(1)
+
+
+def _scores_with_gaps(x: Array, means: Array, centre: Array) -> Array:
+    """Centres that lie far apart may be close in the columns that a row has, so each block judges its own error."""
+    seen, centred, shifted = ~jnp.isnan(x.T), jnp.nan_to_num(x - centre).T, means - centre
+    scores = 2 * shifted @ centred - shifted**2 @ seen.astype(x.dtype)
+    squares = (centred**2).sum(0)
+    accurate = squares.sum() <= 16 * cancellation_limit(x.dtype) * (squares - scores.max(0)).sum()
+    return shortcut(accurate, lambda: scores, lambda: _exact_scores(means, x))
 
 
 def _kernel(means: Array, setting: Setting, scores: Callable[[Array], Array], width: int) -> Kernel:

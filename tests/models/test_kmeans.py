@@ -153,3 +153,10 @@ def test_start_forms_around_labels(num_labelled, rng):
         table = distances(centres, start_of(x, np.ones(60), np.where(np.isin(np.arange(60), chosen), z, -1)))
         assert (table.min(1) < 4).all()
         np.testing.assert_array_equal(table.argmin(1)[chosen], chosen)
+
+
+def test_a_row_with_gaps_chooses_between_centres_that_are_close_in_its_columns(rng):
+    means = np.array([[0, 1e4], [1e4, 1e4 + 2], [0, -1e4]], np.float32)
+    x = (means[rng.integers(3, size=30_000)] + rng.normal(0, 0.3, (30_000, 2))).astype(np.float32)
+    x[::2, 0] = np.nan
+    np.testing.assert_array_equal(jaxem.predict(kmeans(3), {"means": means}, x), distances(x, means).argmin(1))
