@@ -98,7 +98,7 @@ def q_function(
 ) -> Array:
     """Return Q = Σᵢ wᵢ E[log p(xᵢ, z | params)] under `posterior`, plus the model's `log_prior`."""
     taken, anchor = _take_in(model, params, data, posterior, weights=weights, lengths=lengths, groups=groups)
-    return _q(taken, anchor) + _log_prior(taken)
+    return jax.block_until_ready(_q(taken, anchor) + _log_prior(taken))
 
 
 @takes_any_data
@@ -120,7 +120,7 @@ def lower_bound(
     if anchor is None:
         return inference.ask(inference.Question(None, _bound), taken).sum() + _log_prior(taken)
     gain = _q(taken, anchor) - _q(taken._replace(params=anchor), anchor)
-    return inference.total_evidence(taken.problem, anchor) + gain + _log_prior(taken)
+    return jax.block_until_ready(inference.total_evidence(taken.problem, anchor) + gain + _log_prior(taken))
 
 
 def _take_in(model: Model, params: Params, data: Any, posterior: Any, **options: Any) -> tuple[Intake, Params | None]:
@@ -144,7 +144,8 @@ def counted_step(problem: Problem, params: Params, anchor: Params | None) -> tup
         updated, objective, _ = step(paths.switched_off(problem), params, anchor, traced)
     if not traced and problem.rows.posterior is None and not np.isfinite(objective):
         checks.refuse_start(problem, params, inference.row_evidence(problem, params))
-    return updated
+    # JAX may read the user's NumPy arrays in place, and they are free to change once the call returns.
+    return jax.block_until_ready(updated)
 
 
 _probe = jax.jit(checks.probe_hooks)
