@@ -74,10 +74,7 @@ class Extent(NamedTuple):
         rows = owners * self.width + steps
         return pick(arrays, _namespace(rows).where(real, rows, rows[0]))
 
-    def split(
-        self,
-        values: PyTree,
-    ) -> PyTree:
+    def split(self, values: PyTree) -> PyTree:
         """Undo `join`. A batch's padding gets NaN or -1."""
         if self.kind == "list":
             ends = np.cumsum(self.lengths)
@@ -171,6 +168,8 @@ def measure(data: Any, lengths: Any, *, any_tree: bool) -> tuple[PyTree, Extent]
         extent = Extent(lengths, size * max(width, 1), kind, width)
     elif kind == "batch" and lengths.max() > width:
         raise ValueError(f"lengths has {lengths.max()}, but the batch is only {width} steps long.")
+    elif kind == "batch" and not lengths.any():
+        raise ValueError("lengths are all zero, which leaves no rows.")
     elif kind == "joined" and lengths.sum() != size:
         raise ValueError(f"lengths must sum to the {size} rows of data, but they sum to {lengths.sum()}.")
     else:
@@ -281,14 +280,22 @@ def _holds_arrays(data: Any) -> bool:
     return is_column and np.ndim(next(iter(data), 0)) > 0
 
 
+def headers(data: Any) -> list[list[Any]]:
+    """Return the names of each array's columns, which only a DataFrame has."""
+    return [list(getattr(leaf, "columns", ())) for leaf in jax.tree.leaves(data, trees.is_numbers)]
+
+
+def refuse_reordered(name: str, found: list[list[Any]], other: str, wanted: list[list[Any]]) -> None:
+    """Refuse `headers` that are another's in a different order, since columns are joined by their places."""
+    for own, first in zip(found, wanted, strict=False):
+        if own != first and set(own) == set(first):
+            raise ValueError(f"{name} has its columns in the order {own}, but {other} has {first}.")
+
+
 def _concatenate(sequences: list[Any], argument: str) -> tuple[PyTree, np.ndarray]:
-    headers = [
-        [list(getattr(leaf, "columns", ())) for leaf in jax.tree.leaves(each, trees.is_numbers)] for each in sequences
-    ]
-    for i, header in enumerate(headers):
-        for own, first in zip(header, headers[0], strict=False):
-            if own != first and set(own) == set(first):
-                raise ValueError(f"{argument}[{i}] has its columns in the order {own}, but {argument}[0] has {first}.")
+    first = headers(sequences[0])
+    for i, each in enumerate(sequences):
+        refuse_reordered(f"{argument}[{i}]", headers(each), f"{argument}[0]", first)
     parts = [
         jax.tree.map(lambda leaf: _on_host(as_array(leaf, f"{argument}[{i}]")), each, is_leaf=trees.is_numbers)  # noqa: B023
         for i, each in enumerate(sequences)

@@ -3,7 +3,9 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
+from scipy.stats import norm
 
 import jaxem
 from jaxem.engine import piecewise
@@ -65,8 +67,45 @@ def test_monte_carlo_carries_its_chains_over():
 def test_answers(name):
     case = CASES[name]
     for function in (jaxem.posterior, jaxem.impute):
-        assert_close(case.call(function, case.stream(weighted=False)), case.call(function), atol=1e-4)
+        assert_close(case.call(function, case.stream()), case.call(function), atol=1e-4)
     assert_close(case.call(jaxem.log_likelihood, case.stream()), case.call(jaxem.log_likelihood))
+
+
+@pytest.mark.parametrize("lengths", [None, pytest.param([2, 4], marks=pytest.mark.exhaustive)])
+def test_rows_of_no_weight_get_their_own_answers(lengths):
+    case, x = CASES["hmm" if lengths else "groups"], np.array([4.0, 4, -3, -3, 4, -3])
+    chunk = jaxem.Chunk(x, lengths=lengths, weights=[0, 2] if lengths else [0, 0, 1, 0, 2, 1])
+    np.testing.assert_array_equal(jaxem.predict(case.model, case.start, jaxem.Stream(lambda i: chunk, 1)), x > 0)
+
+
+@pytest.mark.exhaustive
+def test_weights_within_a_group_bear_on_its_answers():
+    case, x = CASES["groups"], np.array([[-5.0], [0.25], [np.nan]])
+    stream = jaxem.Stream(lambda i: jaxem.Chunk(x, groups=[7, 7, 7], weights=[0, 2, 1]), 1)
+    assert_close(jaxem.impute(case.model, case.start, stream), np.array([[-5.0], [0.25], [np.tanh(0.5)]]))
+
+
+def test_chunks_of_empty_sequences_keep_their_places():
+    case, x = CASES["hmm"], np.array([[0.5]])
+    padding = jaxem.Chunk(np.ones((2, 3, 1)), lengths=[0, 0])
+    chunks = [[x[:0]], [], x, x[:0], padding, jaxem.Chunk(x[:0], lengths=[0]), [x]]
+    one = np.log(0.5 * norm.pdf(0.5, np.array([0.0, 2.0])).sum())
+    found = jaxem.log_likelihood(case.model, case.start, jaxem.Stream(chunks.__getitem__, len(chunks)))
+    assert_close(found, np.array([0, one, 0, 0, 0, one]))
+    with pytest.raises(ValueError, match="lengths are all zero"):
+        jaxem.log_likelihood(case.model, case.start, padding.data, lengths=padding.lengths)
+
+
+def test_columns_in_another_order_are_refused():
+    chunks = [pd.DataFrame({"a": [1.0], "b": [2.0]}), pd.DataFrame({"b": [2.0], "a": [1.0]})]
+    with pytest.raises(ValueError, match=r"chunk 1 .* order \['b', 'a'\], but chunk 0"):
+        jaxem.fit(CASES["groups"].model, jaxem.Stream(chunks.__getitem__, 2))
+
+
+def test_labels_name_states_and_not_their_parts():
+    stream = jaxem.Stream(lambda i: jaxem.Chunk(np.ones(3), labels=[0, 1, 2]), 1)
+    with pytest.raises(ValueError, match="labels must be integers from 0 to 1"):
+        jaxem.fit(jaxem.models.hmm(jaxem.families.Poisson(), 2, mixture=2), stream)
 
 
 @pytest.mark.exhaustive
@@ -92,6 +131,7 @@ def test_a_lone_row_takes_its_groups_weight():
     [
         ({"groups": ["b", "c", "c"]}, "Group b has rows in 2 chunks"),
         ({}, "some have none"),
+        ({"groups": [1, 2, 2]}, "with text and some do not"),
         ({"groups": ["c", "d"]}, "chunk 1 .* groups must have shape"),
         ({"groups": ["c", "d", "d"], "weights": [1, 1, 1]}, "some for each row"),
     ],

@@ -41,14 +41,12 @@ class Case(NamedTuple):
             beside = {name: value for name, value in beside.items() if name != "weights"}
         return function(self.model, self.start, self.data if data is None else data, **beside, **options)
 
-    def stream(self, weighted=True):
+    def stream(self):
         def read(i):
             rows, units = slice(*_ROW_CUTS[i : i + 2]), slice(*CUTS[i : i + 2])
             own = {name: value[rows if len(value) == SIZE else units] for name, value in self.beside.items()}
             if "groups" in own and len(self.beside.get("weights", ())) == len(set(_NAMES)):
                 own["weights"] = self.beside["weights"][np.searchsorted(np.unique(_NAMES), np.unique(own["groups"]))]
-            if not weighted:
-                own.pop("weights", None)
             return jaxem.Chunk(jax.tree.map(lambda leaf: leaf[rows], self.data), **own)
 
         return jaxem.Stream(read, len(CUTS) - 1)

@@ -55,8 +55,8 @@ class Table(NamedTuple):
         return {trees.name("data", path): leaf.shape[1:] for path, leaf in trees.by_path(self.data).items()}
 
 
-def read_chunk(stream: Stream, index: int) -> Chunk | None:
-    """Return a chunk as the user gave it, or None if it is empty."""
+def read_chunk(stream: Stream, index: int) -> Chunk:
+    """Return a chunk as the user gave it."""
     try:
         chunk = stream.read(index)
     except Exception as error:
@@ -67,16 +67,18 @@ def read_chunk(stream: Stream, index: int) -> Chunk | None:
         raise ValueError(f"In {stream.name(index)}: read returned None, and not data.")
     if trees.is_traced(vars(chunk)):
         raise ValueError(f"{stream.name(index)} is traced, but a stream has no derivative in its data.")
-    leaves = jax.tree.leaves(chunk.data, is_leaf=trees.is_numbers)
-    if all(getattr(leaf, "shape", ())[:1] == (0,) for leaf in leaves):
-        return None
     return Chunk(**jax.tree.map(unmapped, vars(chunk), is_leaf=trees.is_numbers))
 
 
-def as_table(model: Model, chunk: Chunk) -> Table:
-    """Check a chunk, and give it the shape that the model takes."""
+def as_table(model: Model, chunk: Chunk) -> Table | None:
+    """Check a chunk, and give it the shape that the model takes. Return None if it has no rows and no sequences."""
     data, weights, labels, lengths = chunk.data, chunk.weights, chunk.labels, None
     refuse_meaningless(model, labels=labels, lengths=chunk.lengths, groups=chunk.groups)
+    if _has_no_rows(chunk):
+        # Sequences of no steps still have their places among the results.
+        count = np.size(chunk.lengths) if chunk.lengths is not None else len(data) if isinstance(data, list) else 0
+        has_sequences = count and isinstance(model.latent, Sequential)
+        return Table(np.empty(0), None, None, np.zeros(count, int), None) if has_sequences else None
     model = model if chunk.groups is None else model.by_group or model
     if isinstance(model.latent, Sequential):
         data, extent = sequences.measure(data, chunk.lengths, any_tree=model.form is None)
@@ -94,8 +96,18 @@ def as_table(model: Model, chunk: Chunk) -> Table:
         groups = Groups(names[members], gathering(owners), None if own is None else own[members])
         weights = weights if own is None or len(own) == size else own[owners]
     weights = None if weights is None else np.asarray(shaped(weights, "weights", (size,)))
-    labels = None if labels is None else np.asarray(as_labels(labels, size, model.latent.num_values))
+    if labels is not None:
+        labels = np.asarray(as_labels(labels, size, getattr(model.latent, "num_states", model.latent.num_values)))
     return Table(data, weights, labels, lengths, groups)
+
+
+def _has_no_rows(chunk: Chunk) -> bool:
+    leaves = jax.tree.leaves(chunk.data, is_leaf=trees.is_numbers)
+    sizes = {(len(leaf),) if isinstance(leaf, list) else getattr(leaf, "shape", ())[:1] for leaf in leaves}
+    if chunk.lengths is None:
+        return sizes <= {(0,)}
+    # A batch may be all padding.
+    return sizes <= {(0,), np.shape(chunk.lengths)} and not np.any(chunk.lengths)
 
 
 class Chunks:
@@ -105,7 +117,7 @@ class Chunks:
         self._model, self.stream = model, stream
         self.order = range(stream.num_chunks) if order is None else order
         self._ahead = Ahead(self._load)
-        self._shapes: tuple[int, Any] | None = None
+        self._first: tuple[int, Any, list[list[Any]]] | None = None
         self._marks: dict[int, tuple[int, int]] = {}
 
     def __getitem__(self, turn: int) -> Table | None:
@@ -113,7 +125,7 @@ class Chunks:
         return self._ahead.get(int(self.order[turn]), int(self.order[(turn + 1) % len(self.order)]))
 
     def __iter__(self) -> Iterator[tuple[int, Table]]:
-        """Yield the chunks that have rows, with their numbers."""
+        """Yield the chunks that are not empty, with their numbers."""
         for turn, index in enumerate(self.order):
             if (table := self[turn]) is not None:
                 yield int(index), table
@@ -125,15 +137,16 @@ class Chunks:
     def _load(self, index: int) -> Table | None:
         chunk = read_chunk(self.stream, index)
         with leading(f"In {self.stream.name(index)}: "):
-            table = None if chunk is None else as_table(self._model, chunk)
-            self._compare(index, table)
+            table = as_table(self._model, chunk)
+            self._compare(index, table, sequences.headers(chunk.data))
         return table
 
-    def _compare(self, index: int, table: Table | None) -> None:
+    def _compare(self, index: int, table: Table | None, headers: list[list[Any]]) -> None:
         """Refuse a chunk that is unlike the others, or unlike what it was."""
         mark = 0, 0
-        if table is not None:
-            other, shapes = self._shapes = self._shapes or (index, table.shapes)
+        if table is not None and table.size:
+            other, shapes, its_headers = self._first = self._first or (index, table.shapes, headers)
+            sequences.refuse_reordered("data", headers, f"chunk {other}", its_headers)
             if table.shapes != shapes:
                 raise ValueError(f"a row has the shapes {table.shapes}, but in chunk {other} it has {shapes}.")
             ends = [leaf[[0, -1]] for leaf in jax.tree.leaves(table[:3])] + jax.tree.leaves(table.lengths)

@@ -1,6 +1,7 @@
 """What lets a public function take streams, and arrays on a mesh with explicit axes."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -17,7 +18,12 @@ P = ParamSpec("P")
 
 
 def takes_any_data(function: Callable[P, T]) -> Callable[P, T]:
-    """Run the function with the mesh's axes automatic, as the engine and a user's model are written."""
+    """Run the function with the mesh's axes automatic, as the engine and a user's model are written.
+
+    One that takes `labels` but no `weights` answers for every row, whatever weight a chunk gives it.
+    """
+    parameters = inspect.signature(function).parameters
+    every_row = "labels" in parameters and "weights" not in parameters
 
     @functools.wraps(function)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -25,7 +31,7 @@ def takes_any_data(function: Callable[P, T]) -> Callable[P, T]:
         arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, Array)}
         meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(leaf).sharding.mesh for leaf in arrays.values())]
         mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
-        with streams() as finish:
+        with streams(every_row) as finish:
             if mesh is None:
                 return finish(function(*args, **kwargs))
 

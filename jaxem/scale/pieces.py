@@ -38,13 +38,17 @@ class Pieces:
         self.tally: Tally | None = None
         self.failure: BaseException | None = None
 
-    def measure(self, num_devices: int) -> None:
-        """Read every chunk once, and plan the pieces."""
+    def measure(self, num_devices: int, every_row: bool) -> None:
+        """Read every chunk once, and plan the pieces. If `every_row` is asked about, none is dropped for its weight."""
         reader, latent, outlines = self.reader, self._latent, []
         reader.measure(lambda table: outlines.append(_Outline.of(table)))
+        named = any(each.names is not None for each in outlines)
+        members = _numbered(outlines) if named else None
+        reader.weighs_groups = not named or _weighs_groups(outlines)
+        if every_row:
+            reader.keep_every_row()
         self.size, (data, weights, _) = reader.size, reader.example
         self.together = num_devices if self.size > FEW_ROWS else 1
-        named = any(each.names is not None for each in outlines)
         tied = named or isinstance(latent, Sequential) or (isinstance(latent, Discrete) and latent.log_latent)
         self.width = sum(leaf.nbytes for leaf in jax.tree.leaves(reader.example))
         if tied or latent.approximate:
@@ -57,8 +61,7 @@ class Pieces:
         if isinstance(latent, Sequential):
             self.division = Division.of_sequences(Extent(lengths, self.size, "joined"), latent.lane_costs(data), count)
         else:
-            members = _numbered(outlines) if named else np.arange(self.size)
-            reader.weighs_groups = not named or _weighs_groups(outlines)
+            members = np.arange(self.size) if members is None else members
             self.division = Division.of_groups(lengths, members, count)
             self.tally = Tally(self.size, len(members), weights is not None)
         self.size = count * self.division.room
@@ -100,7 +103,7 @@ class Pieces:
         sources, extent = np.empty(stop - start, np.int32), division.extent(index)
         data, weights, labels = reader.rows(start, stop, stop - start, sources)
         weights = np.ones(stop - start, reader.dtype) if weights is None else weights
-        of_rows = self.tally is not None and not reader.weighs_groups
+        of_rows = not reader.weighs_groups
         firsts = np.minimum(extent.starts, len(weights) - 1)
         own = (np.add.reduceat(weights, firsts) > 0 if of_rows else weights[firsts]) * (extent.lengths > 0)
         picks, shares, lanes, units = division.arrange(index, own.astype(reader.dtype), sources)
@@ -136,6 +139,8 @@ def _numbered(outlines: list[_Outline]) -> np.ndarray:
     names = [each.names for each in outlines if each.names is not None]
     if len(names) < len(outlines):
         raise ValueError("Some chunks of the stream have groups and some have none. Give groups in all of them.")
+    if len({isinstance(each[0], str | bytes) for each in names}) > 1:
+        raise ValueError("Some chunks of the stream name their groups with text and some do not. Choose one.")
     distinct, members, counts = np.unique(np.concatenate(names), return_inverse=True, return_counts=True)
     if counts.max() > 1:
         raise ValueError(

@@ -25,19 +25,21 @@ class Reader:
     Attributes:
         size: the number of rows.
         example: one row that has weight, in the types of the device. It stands in for every row that has none.
-        weighs_groups: whether the weights are those of groups, and not of rows.
+        weighs_groups: whether the weights are those of whole groups or sequences, and not of rows within a group.
     """
 
     def __init__(self, model: Model, stream: Stream, order: Any = None) -> None:
         self.chunks, self._model, self._num_chunks = Chunks(model, stream, order), model, stream.num_chunks
-        self.weighs_groups = False
+        self.weighs_groups, self._drops = False, True
 
-    def measure(self, observe: Callable[[Table], None] = lambda table: None) -> None:
+    def measure(self, observe: Callable[[Table], None]) -> None:
         """Read every chunk once, and show it to `observe`."""
         sizes, samples = np.zeros(self._num_chunks, np.int64), []
         weighted = labelled = False
         for index, table in self.chunks:
             observe(table)
+            if not table.size:
+                continue
             sizes[index] = table.size
             weighted, labelled = weighted or table.weights is not None, labelled or table.labels is not None
             samples.append(_telling_rows(table, -(-_ROWS_EXAMINED // self._num_chunks)))
@@ -58,6 +60,11 @@ class Reader:
             data = jax.tree.map(lambda leaf: leaf[:1].astype(device_dtype(leaf, self.dtype, keep_integers)), data)
         self.example = data, np.ones(1, self.dtype) if weighted else None, labels[:1] if labelled else None
 
+    def keep_every_row(self) -> None:
+        """Let the example stand in for no row, and heed only the weights that bear on a group's posterior."""
+        data, weights, labels = self.example
+        self.example, self._drops = (data, None if self.weighs_groups else weights, labels), False
+
     def around(self, start: int, size: int) -> PyTree:
         """Return the data, weights and labels of `size` rows. After the last row comes the first."""
         start %= self.size
@@ -72,9 +79,12 @@ class Reader:
     def on_host(self) -> Iterator[tuple[str, Rows]]:
         """Yield each chunk, after the words that lead a message about it."""
         for index, table in self.chunks:
+            if not table.size:
+                continue
             with np.errstate(over="ignore"):
                 data = jax.tree.map(lambda leaf, like: leaf.astype(like.dtype), table.data, self.example[0])
-            rows = Rows(data, table.weights, table.labels, dtype=self.dtype)  # type: ignore[arg-type]
+            weights = table.weights if self._drops or table.weights is None else table.weights + (table.weights == 0)
+            rows = Rows(data, weights, table.labels, dtype=self.dtype)  # type: ignore[arg-type]
             yield f"In {self.chunks.stream.name(index)}: ", rows
 
     def place(self, row: int) -> str:
@@ -100,7 +110,7 @@ class Reader:
                 at = end
         _assign(columns, slice(at, None), self.example)
         data, weights, labels = columns
-        if weights is not None:
+        if weights is not None and self._drops:
             _assign((data, None, labels), np.flatnonzero(weights == 0), self.example)
         return columns
 

@@ -36,17 +36,17 @@ T = TypeVar("T")
 _readers: dict[int, Pieces] = {}
 _lingering: list[Pieces] = []
 _numbers = itertools.count()
-_opened: ContextVar[list[int] | None] = ContextVar("opened", default=None)
+_opened: ContextVar[tuple[list[int], bool] | None] = ContextVar("opened", default=None)
 
 
 @contextlib.contextmanager
-def streams() -> Iterator[Callable[[T], T]]:
+def streams(every_row: bool) -> Iterator[Callable[[T], T]]:
     """Allow streams to be opened, raise what went wrong in reading them, and close them.
 
-    The results must pass through the function that this yields.
+    The results must pass through the function that this yields. `every_row` is that of `Pieces.measure`.
     """
     numbers: list[int] = []
-    token, traced = _opened.set(numbers), False
+    token, traced = _opened.set((numbers, every_row)), False
 
     def finish(result: T) -> T:
         nonlocal traced
@@ -77,14 +77,15 @@ def can_open() -> bool:
 
 def open_stream(model: Model, stream: Stream, shards: Sharded | None = None) -> tuple[Rows, Packing | None]:
     """Return rows that hold one example, and read the rest in every pass."""
-    numbers = _opened.get()
-    if numbers is None:
+    opened = _opened.get()
+    if opened is None:
         raise ValueError("data is a Stream, but this function needs its rows in memory. Give it one chunk.")
+    numbers, every_row = opened
     for earlier in _lingering:
         earlier.rest()
     numbers.append(number := next(_numbers))
     pieces = _readers[number] = Pieces(model, stream)
-    pieces.measure(1 if shards is None else shards.count)
+    pieces.measure(1 if shards is None else shards.count, every_row)
     shards = shards if pieces.together > 1 else None
     columns: Any = pieces.reader.example
     (data, weights, labels), dtype, division = columns, pieces.reader.dtype, pieces.division
