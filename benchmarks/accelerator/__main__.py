@@ -8,6 +8,7 @@ import os
 import statistics
 import sys
 import time
+import traceback
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -60,7 +61,11 @@ def print_accuracy(small: bool) -> bool:
     entries, sound = catalogue(2000 if small else 50_000), True
     # Nearly all the time goes to compilation, which the host's cores can share.
     with ThreadPoolExecutor(max((os.cpu_count() or 2) // 2, 1)) as pool:
-        for name, found in zip(entries, pool.map(lambda entry: error(*entry), entries.values()), strict=True):
+        for name, job in {name: pool.submit(error, *entry) for name, entry in entries.items()}.items():
+            # One model that fails must not cost the rest of a run on a borrowed card.
+            if failure := job.exception():
+                traceback.print_exception(failure)
+            found = np.nan if failure else job.result()
             sound &= found < _TOLERANCE
             print(f"| {name} | {found:.1e} | {'ok' if found < _TOLERANCE else '**wrong**'} |", flush=True)
     return sound

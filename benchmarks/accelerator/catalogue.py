@@ -11,12 +11,15 @@ from jaxem import families, models
 def catalogue(size: int) -> dict[str, tuple[jaxem.Model, Any]]:
     """Return the models by name, each with `size` rows in float32. The reals lie far from zero, which TF32 fails on."""
     rng = np.random.default_rng(0)
-    z = (np.cumsum(rng.random(size) < 0.05) % 2)[:, None]
+    switches = rng.random((size, 1)) < 0.05
+    z = np.cumsum(switches, axis=0) % 2
     noise = rng.normal(size=(size, 4))
     reals, x = 300 + 2 * z + noise + 0.5 * noise[:, :1], rng.normal(size=(size, 2))
     lines = x[:, 0] * (3 * z[:, 0] - 1) + x[:, 1]
     counts = rng.poisson((2 + 6 * z) * rng.gamma(4, 0.25, (size, 3)))
     successes, waits = rng.binomial(4, 0.2 + 0.6 * z, (size, 3)), rng.gamma(3, 1 + 4 * z, (size, 3))
+    # Coefficients of covariates that drive nothing would be zero, and have no relative error to speak of.
+    driven = {"x": x + switches, "y": reals}
     mixtures = {
         **{kind: (families.Gaussian(kind), reals) for kind in ("full", "tied", "diag", "spherical")},
         "Student t": (families.StudentT(), 4 * z + rng.standard_t(5, (size, 3))),
@@ -30,13 +33,14 @@ def catalogue(size: int) -> dict[str, tuple[jaxem.Model, Any]]:
         "gamma": (families.Gamma(), waits),
         "linear regression": (families.LinearRegression(), {"x": x, "y": lines + 0.5 * noise[:, 0]}),
         "logistic regression": (families.LogisticRegression(), {"x": x, "y": lines > rng.logistic(size=size)}),
+        "product": (families.Product({"x": families.Gaussian(), "y": families.Poisson()}), {"x": reals, "y": counts}),
     }
     entries = {name: (models.mixture(family, 2), data) for name, (family, data) in mixtures.items()} | {
         "k-means": (models.kmeans(2), reals),
         "soft k-means": (models.kmeans(2, soft=True), reals),
         "HMM": (models.hmm(families.Gaussian("diag"), 2), reals),
         "HMM of mixtures": (models.hmm(families.Poisson(), 2, mixture=2), counts),
-        "driven autoregression": (models.hmm(families.Autoregressive(), 2, covariates=True), {"x": x, "y": reals}),
+        "driven autoregression": (models.hmm(families.Autoregressive(), 2, covariates=True), driven),
         "state space": (models.linear_gaussian_ssm(2), reals),
         "factor analysis": (models.factor_analysis(1), reals),
         "probabilistic PCA": (models.probabilistic_pca(1), reals),
