@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxem import trees
@@ -198,9 +199,10 @@ def _duplicated(problem: Problem, params: Params, occupied: Array) -> Array:
     # An impossible row gets a score of its own, so that it matches only where the other is impossible too.
     varied = -1e3 - jnp.arange(scores.shape[1], dtype=scores.dtype)[None]
     scores = jnp.where(scores > -1e20, scores, varied)
-    # Sixteen sums of alternating sign stand for the rows, and cancel the constant.
-    groups = scores.reshape(len(scores), 16, -1, 2)
+    # Sixteen sums stand for the rows. Regular signs would cancel the repeats in a sample of little data.
+    signs = np.random.default_rng(0).choice(np.array([-1, 1], scores.dtype), (1, scores.shape[1]))
+    groups = ((scores - scores.mean(1, keepdims=True)) * signs).reshape(len(scores), 16, -1)
     # Fused into the next line, they would be summed anew for every pair.
-    signatures = written_out((groups[..., 0] - groups[..., 1]).sum(-1) / jnp.sqrt(scores.shape[1]))
+    signatures = written_out(groups.sum(-1) / jnp.sqrt(scores.shape[1]))
     twins = ((signatures[:, None] - signatures[None]) ** 2).sum(-1) < 0.03**2
     return (twins & occupied[None] & ~jnp.eye(len(scores), dtype=bool)).any(1) & occupied

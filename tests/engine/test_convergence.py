@@ -159,6 +159,11 @@ def test_a_start_from_random_responsibilities_is_left(rng):
         np.testing.assert_allclose(by_first_mean(result.params)["means"], [[0, 0], [6, 6]], atol=0.1)
 
 
+def test_distinct_components_on_few_rows_are_not_flagged(rng):
+    x = rng.poisson(np.tile([2, 30], 16))
+    assert not jaxem.fit(CLOSED_POISSONS, x, {"weights": [0.5, 0.5], "rates": [2.0, 4.0]}).duplicated.any()
+
+
 def test_identical_components_at_a_true_maximum_are_flagged(rng):
     # Counts with less variance than their mean are fitted best by one Poisson.
     x = rng.binomial(6, 0.5, 400)
