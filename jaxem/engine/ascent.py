@@ -12,7 +12,7 @@ from jaxem.engine import quasi_newton
 from jaxem.engine.coordinates import Chart
 from jaxem.engine.quasi_newton import Memory, Slope
 
-_MAX_EVALUATIONS, _MAX_ROUNDS = 100, 4
+_MAX_EVALUATIONS, _MAX_ROUNDS, _MAX_DOUBTS = 100, 4, 3
 # Gains for each unit of weight: one that shows the start to be far off, and one of a step that is back within reach.
 _FAR_GAIN, _WITHIN_REACH = 10.0, 0.03
 # The longest move of a logarithmic coordinate in one step.
@@ -100,7 +100,9 @@ def climb(hill: Hill, precision: float) -> Climb:
         search = _run(hill, information, so_far.position, precision)
         position = search.here.position
         opening = trees.select(rounds == 0, (search.first_gradient, information, search.headroom), so_far[1:4])
-        return Climb(position, *opening, (position == start).all()), rounds + 1, search.afar
+        # The noise is that of the distant start, so in a later round doubts need not mean that rounding has taken over.
+        again = search.afar | ((rounds > 0) & (search.doubts >= _MAX_DOUBTS))
+        return Climb(position, *opening, (position == start).all()), rounds + 1, again
 
     blank = Climb(start, start, start, jnp.zeros((), start.dtype), jnp.array(False))
     state = (blank, jnp.zeros((), jnp.int32), jnp.array(True))
@@ -132,7 +134,11 @@ def _run(hill: Hill, information: Array, start: Array, precision: float) -> _Sea
         goal = jnp.where(afar, _WITHIN_REACH, jnp.where(first, goal, search.goal))
         # Short steps refused on the evidence of gradients alone mean that rounding has taken over.
         doubts = search.doubts + (~accepted & (jnp.abs(gain) <= hill.noise) & (before < 1e-4))
-        going = (left > jnp.maximum(goal, negligible)) & (doubts < 3) & (here.position + step != here.position).any()
+        going = (
+            (left > jnp.maximum(goal, negligible))
+            & (doubts < _MAX_DOUBTS)
+            & (here.position + step != here.position).any()
+        )
         return _Search(
             here=here,
             value=jnp.where(accepted, value, search.value),
