@@ -7,6 +7,7 @@ import pytest
 import jaxem
 from benchmarks.accelerator.catalogue import catalogue
 from benchmarks.accelerator.works import WORKS
+from jaxem.latents.latent import Sequential
 from tests.helpers import assert_close
 
 MODELS = catalogue(40_000)
@@ -28,6 +29,17 @@ def test_memory_at_full_size(work, unoptimized):
     used = step.lower(jax.ShapeDtypeStruct(shape, np.float32), start).compile().memory_analysis().temp_size_in_bytes
     # A chain keeps a few tables of T × K. A mixture keeps nothing that grows with the rows.
     assert used < (8 * 4 * work.sequences * work.n * work.k if work.sequences else 200e6)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", MODELS)
+def test_memory_of_a_whole_fit(name, unoptimized):
+    """Even with two components and four columns, a fit holds only some dozens of numbers a row."""
+    (model, data), size = MODELS[name], 4_000_000
+    shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((size, *leaf.shape[1:]), leaf.dtype), data)
+    fit = jax.jit(lambda data: jaxem.fit(model, data, tol=0, max_steps=2).params)
+    numbers = fit.lower(shapes).compile().memory_analysis().temp_size_in_bytes / (4 * size)
+    assert numbers < (128 if isinstance(model.latent, Sequential) else 24)
 
 
 @pytest.mark.parametrize("name", MODELS)

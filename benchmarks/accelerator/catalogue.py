@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from jax.scipy.stats import logistic
 
 import jaxem
 from jaxem import families, models
@@ -33,6 +34,7 @@ def catalogue(size: int) -> dict[str, tuple[jaxem.Model, Any]]:
         "gamma": (families.Gamma(), waits),
         "linear regression": (families.LinearRegression(), {"x": x, "y": lines + 0.5 * noise[:, 0]}),
         "logistic regression": (families.LogisticRegression(), {"x": x, "y": lines > rng.logistic(size=size)}),
+        "logistic": (families.from_log_density(_logistic, {"locations": 0.0}), 6 * z + noise),
         "product": (families.Product({"x": families.Gaussian(), "y": families.Poisson()}), {"x": reals, "y": counts}),
     }
     entries = {name: (models.mixture(family, 2), data) for name, (family, data) in mixtures.items()} | {
@@ -42,10 +44,20 @@ def catalogue(size: int) -> dict[str, tuple[jaxem.Model, Any]]:
         "HMM of mixtures": (models.hmm(families.Poisson(), 2, mixture=2), counts),
         "driven autoregression": (models.hmm(families.Autoregressive(), 2, covariates=True), driven),
         "state space": (models.linear_gaussian_ssm(2), reals),
+        "own state space": (models.state_space(_decaying, init=lambda key, data: {"slope": 0.5}), 2 * z + noise[:, :1]),
         "factor analysis": (models.factor_analysis(1), reals),
         "probabilistic PCA": (models.probabilistic_pca(1), reals),
     }
     return {name: (model, as_dtype(data, np.float32)) for name, (model, data) in entries.items()}
+
+
+def _logistic(params: Any, x: Any) -> Any:
+    return logistic.logpdf(x, params["locations"])
+
+
+def _decaying(params: Any) -> dict[str, Any]:
+    units = ("initial_covariance", "dynamics_covariance", "emission", "emission_covariance")
+    return {"dynamics": params["slope"], **dict.fromkeys(units, 1)}
 
 
 def as_dtype(data: Any, dtype: type) -> Any:
