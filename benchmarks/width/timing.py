@@ -14,7 +14,7 @@ from benchmarks.width.cases import Case
 
 _ENTRIES_COMPARED = 4096
 # Quick calls are repeated for this long, and slow ones no longer than that.
-_LEAST_SECONDS, _MOST_SECONDS = 0.1, 2.0
+_LEAST_SECONDS, _MOST_SECONDS = 0.1, 1.0
 
 
 class Call(NamedTuple):
