@@ -203,6 +203,14 @@ def test_conventions(kind):
         getattr(estimator_checks, f"check_{check}")(kind.__name__, kind(3))
 
 
+def test_many_rows_are_answered_in_pieces(rng):
+    data = rng.normal(size=(300_001, 3)).astype(np.float32)
+    data[-1, 0] = np.nan
+    fitted = KMeans(3, random_state=0).fit(X)
+    distances = np.sqrt(np.nansum((data[:, None] - fitted.cluster_centers_[None]) ** 2, axis=2))
+    np.testing.assert_allclose(fitted.transform(data), distances, rtol=1e-4, atol=1e-4)
+
+
 def test_seeding_sees_tight_clusters_far_apart(rng):
     centres = np.array([[0, 0], [0, 30], [1e5, 0], [1e5, 30], [-1e5, 0], [-1e5, 30]])
     groups = np.arange(3000) % 6

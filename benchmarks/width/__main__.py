@@ -89,7 +89,7 @@ def _cell(name: str, found: dict[str, Params]) -> str:
     for door in (door for door in _DOORS if door in warm):
         slower = peer is not None and warm[door] > warm[peer] > _MATTERS
         texts.append(f"**{_milliseconds(warm[door])}**" if slower else _milliseconds(warm[door]))
-    return ", ".join(texts) + (f" / {_milliseconds(warm[peer])} {peer[0]}" if texts and peer else "")
+    return ", ".join(texts) + (f" / {_milliseconds(warm[peer])} {peer[:2]}" if texts and peer else "")
 
 
 def _first_calls(found: dict[str, Params]) -> str:
@@ -126,7 +126,7 @@ def main() -> int:
     # The peers run on the processor, and a cache on disk would hide the cost of a first call.
     os.environ.update(JAX_PLATFORMS="cpu", JAX_ENABLE_COMPILATION_CACHE="false")
     print(f"# Width\n\n{report.machine()}")
-    print("- Cells: warm milliseconds of jaxem, of jaxem.sklearn / of the fastest peer, with its initial")
+    print("- Cells: warm milliseconds of jaxem, of jaxem.sklearn / of the fastest peer, with its first two letters")
     print("- First calls: seconds for a fit, and for the slowest other function")
     sound = True
     for title in options.tables or TABLES:

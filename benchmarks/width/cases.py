@@ -86,7 +86,7 @@ TABLES = {
         Case("full", 5_003, 500, 3),
         Case("tied", 30_011, 24, 12, default_fit=True),
         Case("diag", 5_003, 500, 10, default_fit=True),
-        Case("spherical", 10_007, 8, 4096),
+        Case("spherical", 10_007, 2, 4096),
         Case("full", 30_011, 21, 9, dtype="float64", default_fit=True),
         Case("diag", 30_011, 10, 7, gaps=True, default_fit=True),
         Case("full", 30_011, 10, 7, gaps=True),

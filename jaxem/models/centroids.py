@@ -162,7 +162,8 @@ class _Hard(Family):
         gaps = norms[:, None] + norms[None] - 2 * means @ means.T + jnp.diag(jnp.full_like(norms, jnp.inf))
         terms = norms + jnp.abs(means) @ jnp.abs(centre[0]) if few else norms
         cancellation, width = lax.stop_gradient(terms / jnp.maximum(gaps.min(1), 0)), size + 2 * num_columns
-        kernel = _kernel(params["means"], setting, scores, 0 if few and width <= _FEW_CENTRES else width)
+        # So few operations run best on blocks that are long enough to be shared between cores.
+        kernel = _kernel(params["means"], setting, scores, 0 if few and width <= _FEW_CENTRES else max(width, 256))
         return kernel._replace(cancellation=cancellation)
 
     def q(self, params: Params, stats: Statistics) -> Array:

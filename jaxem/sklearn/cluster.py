@@ -17,7 +17,7 @@ from jaxem.models import kmeans
 from jaxem.rows import Survey
 from jaxem.sklearn import runs, seeds
 from jaxem.sklearn.runs import Iterate
-from jaxem.sklearn.tables import Table, arithmetic, as_table, checked
+from jaxem.sklearn.tables import Table, arithmetic, as_table, checked, checked_weights, total
 
 _model = functools.cache(kmeans)
 
@@ -63,22 +63,16 @@ class KMeans(cluster.KMeans):
 
     def predict(self, X: Any) -> np.ndarray:
         """Return the nearest centre of each row."""
-        X, centres = self._with_centres(X)
-        with arithmetic(X.dtype):
-            return runs.answer(runs.labels, _model(len(centres)), {"means": centres}, as_table(X, len(centres)))
+        return self._ask(runs.labels, X)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Return minus the inertia of X."""
-        X, centres = self._with_centres(X)
-        with arithmetic(X.dtype):
-            table = as_table(X, len(centres), sample_weight)
-            return -abs(table.total(runs.answer(runs.evidence, _model(len(centres)), {"means": centres}, table)))
+        evidence = self._ask(runs.evidence, X)
+        return -abs(total(evidence, checked_weights(sample_weight, evidence)))
 
     def transform(self, X: Any) -> np.ndarray:
         """Return the distance from each row to each centre, (N, K)."""
-        X, centres = self._with_centres(X)
-        with arithmetic(X.dtype):
-            return runs.answer(_distances, _model(len(centres)), {"means": centres}, as_table(X, len(centres)))
+        return self._ask(_distances, X)
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> np.ndarray:
         """Fit to X, and return its distances to the centres."""
@@ -89,11 +83,13 @@ class KMeans(cluster.KMeans):
         tags.input_tags.allow_nan = True
         return tags
 
-    def _with_centres(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
+    def _ask(self, question: runs.Question, X: Any) -> np.ndarray:
         check_is_fitted(self)
         X = checked(self, X, accept_sparse="csr", reset=False)
         dtype = np.result_type(X, self.cluster_centers_)
-        return np.asarray(X, dtype), np.asarray(self.cluster_centers_, dtype)
+        centres = np.asarray(self.cluster_centers_, dtype)
+        with arithmetic(dtype):
+            return runs.answer(question, _model(len(centres)), {"means": centres}, np.asarray(X, dtype))
 
     def _count_runs(self) -> int:
         if isinstance(self.init, str) or callable(self.init):
@@ -115,11 +111,11 @@ class KMeans(cluster.KMeans):
         if self.verbose:
             print("Initialization complete")
             for step, bound in enumerate(run.bounds):
-                print(f"Iteration {step}, inertia {-bound * table.total(np.ones(table.size))}.")
+                print(f"Iteration {step}, inertia {-bound * total(np.ones(table.size), table.weights)}.")
             if run.converged:
                 print(f"Converged at iteration {len(run.bounds) - 1}.")
-        labels, scores = run.answer
-        return Clustering(run.params["means"], labels[: table.size], abs(table.total(scores)), len(run.bounds))
+        labels, scores = (values[: table.size] for values in run.answer)
+        return Clustering(run.params["means"], labels, abs(total(scores, table.weights)), len(run.bounds))
 
     def _first_centres(self, X: np.ndarray, table: Table, random_state: np.random.RandomState) -> np.ndarray:
         if isinstance(self.init, str):

@@ -20,7 +20,7 @@ from jaxem.sklearn import runs, seeds
 from jaxem.sklearn.cluster import KMeans, warn_of_empty_clusters
 from jaxem.sklearn.covariances import ILL_DEFINED, Regularized, inverted, with_variances
 from jaxem.sklearn.runs import Iterate, Run
-from jaxem.sklearn.tables import Table, arithmetic, as_table, checked
+from jaxem.sklearn.tables import Table, arithmetic, as_table, checked, checked_weights, total
 
 _FITTED = ("weights", "means", "covariances")
 
@@ -72,20 +72,21 @@ class GaussianMixture(mixture.GaussianMixture):
 
     def predict(self, X: Any) -> np.ndarray:
         """Return the most probable component of each row."""
-        return self._ask(runs.labels, X)[0].astype(np.intp)
+        return self._ask(runs.labels, X).astype(np.intp)
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Return each row's probability of each component, (N, K)."""
-        return self._ask(runs.probabilities, X)[0]
+        return self._ask(runs.probabilities, X)
 
     def score_samples(self, X: Any) -> np.ndarray:
         """Return the log density of each row's observed entries."""
-        return self._ask(runs.evidence, X)[0]
+        return self._ask(runs.evidence, X)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Return the weighted mean of `score_samples`."""
-        evidence, table = self._ask(runs.evidence, X, sample_weight)
-        return table.total(evidence) / (table.size if table.weights is None else float(table.weights.sum()))
+        evidence = self.score_samples(X)
+        weights = checked_weights(sample_weight, evidence)
+        return total(evidence, weights) / (len(evidence) if weights is None else float(weights.sum()))
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -96,15 +97,14 @@ class GaussianMixture(mixture.GaussianMixture):
     def _model(self) -> Model:
         return _regularized_mixture(self.n_components, self.covariance_type)
 
-    def _ask(self, question: runs.Question, X: Any, sample_weight: Any = None) -> tuple[np.ndarray, Table]:
+    def _ask(self, question: runs.Question, X: Any) -> np.ndarray:
         check_is_fitted(self)
         X = checked(self, X, reset=False)
         dtype = np.result_type(X, self.means_)
         params = {name: np.asarray(getattr(self, f"{name}_"), dtype) for name in _FITTED}
         model = _regularized_mixture(len(self.means_), self.covariance_type)
         with arithmetic(dtype):
-            table = as_table(np.asarray(X, dtype), len(self.means_), sample_weight)
-            return runs.answer(question, model, params | {"reg_covar": dtype.type(0)}, table), table
+            return runs.answer(question, model, params | {"reg_covar": dtype.type(0)}, np.asarray(X, dtype))
 
     def _shaped(self, values: Any, name: str, X: np.ndarray) -> np.ndarray:
         count, size = self.n_components, X.shape[1]

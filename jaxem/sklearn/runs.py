@@ -4,6 +4,7 @@
 `reg_covar` makes a step that may lower the likelihood.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -22,11 +23,12 @@ from jaxem.form import Params
 from jaxem.latents.discrete import Posterior, first_maximum
 from jaxem.model import Model
 from jaxem.rows import Rows, Survey
-from jaxem.sklearn.tables import Table
+from jaxem.sklearn.tables import as_table
 from jaxem.trees import PyTree
 
 # Python gets control back after so many steps, which bounds the history and lets Ctrl-C through.
 _STRETCH = 32
+_PIECE = 1 << 19
 
 
 class Iterate(NamedTuple):
@@ -73,12 +75,27 @@ def iterate(
     return Run(jax.tree.map(np.array, state.params), history, bool(converged), jax.tree.map(np.array, values))
 
 
-def answer(question: Question, model: Model, params: Params, table: Table) -> PyTree:
-    """Return what `question` reads from the posterior, for each real row."""
-    values = compiled(_answer, 0, 1, outermost=True, hot=is_large(model, table.rows))(
-        question, model, params, table.rows
-    )
-    return jax.tree.map(lambda leaf: np.asarray(leaf)[: table.size].copy(), values)
+def answer(question: Question, model: Model, params: Params, X: np.ndarray) -> np.ndarray:
+    """Return what `question` reads from the posterior, for each row.
+
+    Many rows go in pieces that stay in the cache, and each is copied in while the one before is computed.
+    """
+    count, num_columns = model.latent.num_values, X.shape[1]
+    # A piece must outweigh the work on the parameters, which each repeats.
+    least = 16 * count + 32 * sum(leaf.size for leaf in jax.tree.leaves(params)) // num_columns
+    size = min(1 << max(_PIECE // (num_columns + count), least).bit_length(), len(X))
+
+    def begin(start: int) -> Array:
+        rows = as_table(X[start : start + size], count).rows
+        return compiled(_answer, 0, 1, outermost=True, hot=is_large(model, rows))(question, model, params, rows)
+
+    starts = [*range(0, len(X) - size, size), len(X) - size]
+    coming = begin(0)
+    values = np.empty((len(X), *coming.shape[1:]), coming.dtype)
+    for start, following in itertools.zip_longest(starts, starts[1:]):
+        piece, coming = coming, coming if following is None else begin(following)
+        values[start : start + size] = np.asarray(piece)[:size]
+    return values
 
 
 def labels(posterior: Posterior) -> Array:

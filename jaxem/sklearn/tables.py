@@ -34,12 +34,6 @@ class Table(NamedTuple):
         """Survey the real rows."""
         return take_survey(self.rows, num_components, self.size if self.weights is None else None)
 
-    def total(self, values: np.ndarray) -> float:
-        """Return the weighted sum of the real rows' values. One of no weight may be anything."""
-        if self.weights is None:
-            return float(values[: self.size].sum(dtype=float))
-        return float(np.where(self.weights > 0, values[: self.size], 0) @ self.weights)
-
     def annotated(self, **columns: Any) -> Rows:
         """Return the rows with `labels` or a `posterior`."""
         return dataclasses.replace(self.rows, **jax.tree.map(lambda leaf: extended(leaf, self.rows.size), columns))
@@ -65,6 +59,21 @@ def checked(estimator: Any, X: Any, **options: Any) -> np.ndarray:
     return X.toarray()
 
 
+def checked_weights(sample_weight: Any, X: np.ndarray) -> np.ndarray | None:
+    """Return one weight a row, if any are given."""
+    if sample_weight is None:
+        return None
+    weights = _check_sample_weight(sample_weight, X, dtype=np.float64, ensure_non_negative=True)
+    if not weights.any():
+        raise ValueError("sample_weight is all zero, which leaves no rows.")
+    return weights
+
+
+def total(values: np.ndarray, weights: np.ndarray | None) -> float:
+    """Return a weighted sum in float64. A value of no weight may be anything."""
+    return float(values.sum(dtype=float) if weights is None else np.where(weights > 0, values, 0) @ weights)
+
+
 def arithmetic(dtype: np.dtype) -> Any:
     """Return the context in which JAX computes in `dtype`."""
     return jax.enable_x64(dtype == np.float64)
@@ -72,11 +81,7 @@ def arithmetic(dtype: np.dtype) -> Any:
 
 def as_table(X: np.ndarray, num_components: int, sample_weight: Any = None) -> Table:
     """Put a checked matrix on the device. Call it within its `arithmetic`."""
-    given = None
-    if sample_weight is not None:
-        given = _check_sample_weight(sample_weight, X, dtype=np.float64, ensure_non_negative=True)
-        if not given.any():
-            raise ValueError("sample_weight is all zero, which leaves no rows.")
+    given = checked_weights(sample_weight, X)
     weights: Any = None if given is None else (given / given.mean()).astype(X.dtype)
     rows = padded(Rows(X, weights, tame=given is None or bool(given.all()), dtype=X.dtype), X.shape[1] * num_components)
     incomplete = _has_gaps(rows.data)

@@ -35,7 +35,7 @@ def calls(case: Case) -> Calls:
         return batched(model.marginal_log_prob)(params, data).sum()
 
     found = {
-        "fit": Call(waiting(fit, data), lambda fitted: total(fitted, data) / (case.n * case.sequences)),
+        "fit": Call(waiting(fit, data), lambda fitted: jax.jit(total)(fitted, data) / (case.n * case.sequences)),
         "log_likelihood": Call(waiting(total, data)),
         "sample": unchecked(waiting(lambda params, key: model.sample(params, key, case.n), jax.random.key(0))),
     }

@@ -71,8 +71,8 @@ def _common(case: Case, model: jaxem.Model, data: Any, params: Params) -> Calls:
     }
     if case.sequences:
         found["filtered"] = ask(jaxem.filtered, mean)
-    if model.sample is not None:
-        given = data["x"] if isinstance(data, dict) else None
+    if model.sample is not None or case.sequences:
+        given = data["x"] if isinstance(data, dict) else data.sum(1) if case.model == "multinomial" else None
         found["sample"] = unchecked(_waiting(jaxem.sample, model, params, 0, case.n, given=given))
     return found
 
