@@ -92,10 +92,8 @@ def as_table(X: np.ndarray, num_components: int, sample_weight: Any = None) -> T
 
 def _has_gaps(X: np.ndarray) -> bool:
     """Tell whether any entry is NaN, and refuse an infinite one."""
-    flat = X.ravel("K")
-    # NumPy has no quicker look at every entry than this product.
-    with np.errstate(all="ignore"):
-        if np.isfinite(np.vdot(flat, flat)):
-            return False
+    # A product would be quicker, but BLAS's threads go on spinning on the cores that XLA needs next.
+    if np.isfinite(X.min()) and np.isfinite(X.max()):
+        return False
     assert_all_finite(X, allow_nan=True, input_name="X")
-    return bool(np.isnan(X.min()))
+    return True
