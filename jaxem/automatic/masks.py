@@ -1,6 +1,7 @@
 """A derivative for a function that masks missing data after its arithmetic. JAX's is NaN: zero times NaN."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +25,8 @@ def masked_early(function: Function) -> Function:
         nodes = ancestors(outputs)
         mixed = [node for node in nodes if node.side == MIXED and node.is_float]
         raw = {each for node in mixed for each in node.inputs if _may_be_nan(each)} if any(map(_masks, mixed)) else ()
-        if traced.effects or not raw:
+        # An operation that looks for NaN inside itself must go on seeing it.
+        if traced.effects or not raw or any(_looks_for_nan(node.equation) for node in mixed):
             return function(params, x, z)
 
         given = dict(zip(inputs, jax.tree.leaves((params, x, z)), strict=True))
@@ -47,6 +49,17 @@ def _masks(node: Node) -> bool:
         return False
     constants = (known(unwrapped(case)) for case in node.inputs[1:])
     return not any(value is not None and not np.isfinite(value).any() for value in constants)
+
+
+def _looks_for_nan(equation: Any) -> bool:
+    """Tell whether an equation, or any inside it, compares a value with itself or tests that it is finite."""
+    if equation is None:
+        return False
+    name, operands = equation.primitive.name, equation.invars
+    if name == "is_finite" or (name in ("eq", "ne") and operands[0] is operands[1]):
+        return True
+    inner = (getattr(each, "jaxpr", each) for each in jax.tree.leaves(dict(equation.params)))
+    return any(_looks_for_nan(each) for jaxpr in inner for each in getattr(jaxpr, "eqns", ()))
 
 
 def _may_be_nan(node: Node) -> bool:
