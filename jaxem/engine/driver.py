@@ -6,6 +6,7 @@ lets a caller stop between any two steps.
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -108,7 +109,7 @@ def advance(problem: Problem, settings: Settings, run: Run) -> Run:
 
     first = ~jnp.isfinite(old.objective)
     noise = jnp.maximum(noise, old.noise)
-    finite = jnp.isfinite(objective) & ~trees.has_nan(params)
+    finite = jnp.isfinite(objective) & ~trees.has_nan(params) & (first | ~_runs_away(old.params, params))
     fell = gain < -(8 * noise + 0.1 * problem.eps**0.5 * (total + jnp.abs(objective)))
     if problem.model.latent.approximate:
         fell = _lowers_q(problem, params, expectation, update, fell)
@@ -161,3 +162,10 @@ def _lowers_q(problem: Problem, params: Params, expectation: Expectation, update
         return fell & (gain < -(8 * expectation.noise / problem.survey.total + 0.1 * problem.eps**0.5))
 
     return without_derivatives(lambda: shortcut(~fell, lambda: fell, check))
+
+
+def _runs_away(old: Params, new: Params) -> Array:
+    """Tell whether an entry has moved so near to overflow that only this would end an unbounded climb."""
+    pairs = zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True)
+    floats = [(a, b) for a, b in pairs if jnp.issubdtype(b.dtype, jnp.floating)]
+    return jnp.array([((jnp.abs(b) > jnp.finfo(b.dtype).max / 1e3) & (a != b)).any() for a, b in floats], bool).any()

@@ -35,4 +35,4 @@ def test_panels_eliminate_a_singular_covariance(rng):
     root[40] = root[:, 40] = 0
     factors = eliminate((root @ root.T).astype(np.float32))
     assert_close(factors.root, root)
-    assert_close(factors.whitener, np.linalg.pinv(root))
+    assert_close(factors.whitener, np.linalg.pinv(root, rcond=1e-8))
