@@ -193,7 +193,8 @@ def _scores_with_gaps(x: Array, means: Array, centre: Array) -> Array:
     scores = 2 * shifted @ centred - shifted**2 @ seen.astype(x.dtype)
     squares = (centred**2).sum(0)
     accurate = squares.sum() <= 16 * cancellation_limit(x.dtype) * (squares - scores.max(0)).sum()
-    return shortcut(accurate, lambda: scores, lambda: _exact_scores(means, x))
+    # The block is sized for the product, so the exact scores take one centre at a time.
+    return shortcut(accurate, lambda: scores, lambda: lax.map(lambda mean: _exact_scores(mean[None], x)[0], means))
 
 
 def _kernel(means: Array, setting: Setting, scores: Callable[[Array], Array], width: int) -> Kernel:
