@@ -13,7 +13,6 @@ from jaxem.arrays import (
     arithmetic_dtype,
     as_array,
     as_arrays,
-    as_labels,
     check_narrowing,
     converted,
     count_rows,
@@ -24,11 +23,11 @@ from jaxem.latents.discrete import Discrete
 from jaxem.latents.latent import Sequential
 from jaxem.model import Model
 from jaxem.padding import Padding, can_pad, padded
-from jaxem.rows import Rows, outcomes, with_outcomes
-from jaxem.scale import spreading, streamed
+from jaxem.placement import Placement, checked_labels
+from jaxem.rows import Rows
+from jaxem.scale import files, spreading, streamed
 from jaxem.scale.sharded import Sharded, everywhere, find_shards
-from jaxem.scale.stream import Stream, in_slices, is_large_file
-from jaxem.sequences import Packing
+from jaxem.scale.stream import Stream, refuse_beside_stream
 from jaxem.trees import PyTree
 from jaxem.units import number_groups
 
@@ -44,7 +43,7 @@ def as_rows(
     posterior: Any = None,
     devices: Any = None,
     pad: bool = False,
-) -> tuple[Rows, Packing | Padding | None]:
+) -> Placement:
     """Check the shapes and types of the user's arrays, and put them on the devices.
 
     Sequences go into lanes. If `pad` allows it, independent rows are rounded up to a length that others share.
@@ -53,25 +52,21 @@ def as_rows(
     refuse_meaningless(model, labels=labels, lengths=lengths, groups=groups)
     grouped = groups is not None or (isinstance(latent, Discrete) and latent.log_latent is not None)
     shards = find_shards(data, devices)
+    placed = None
     if isinstance(data, Stream):
-        _refuse_beside_stream(weights=weights, labels=labels, lengths=lengths, groups=groups)
-        rows, packing = streamed.open_stream(model, data, shards)
-        return _with_posterior(rows, posterior, latent.num_values), packing
+        refuse_beside_stream(weights=weights, labels=labels, lengths=lengths, groups=groups)
+        placed = streamed.open_stream(model, data, shards)
+    # A table of posteriors has no room for the padding between groups.
+    elif streamed.can_open() and files.is_large_file(data) and not (grouped and posterior is not None):
+        placed = _from_file(model, shards, data, *everywhere((weights, labels, lengths, groups)))
+    if placed is not None:
+        return placed._replace(rows=_with_posterior(placed.rows, posterior, latent.num_values))
     if isinstance(latent, Sequential):
         return _in_lanes(model, latent, shards, data, *everywhere((weights, labels, lengths)))
-    on_file = streamed.can_open() and is_large_file(data) and not trees.is_traced((weights, labels))
-    if on_file and shards is None and not grouped:
-        size = count_rows(data)
-        weights, labels = (
-            None if value is None else shaped(value, name, (size,))
-            for name, value in (("weights", weights), ("labels", labels))
-        )
-        return as_rows(model, in_slices(data, weights, labels), posterior=posterior)
 
-    data, dtype = _prepared(model, data, weights)
-    rows, size = Rows(data, dtype=dtype), count_rows(data)
-    if labels is not None:
-        rows = dataclasses.replace(rows, labels=as_labels(labels, size, latent.num_values))  # type: ignore[arg-type]
+    data, dtype, flat = _prepared(model, data, weights)
+    size = count_rows(data)
+    rows = Rows(data, labels=checked_labels(model, labels, size), dtype=dtype)
     if grouped:
         rows = _grouped(rows, *everywhere((groups, weights)))
     elif weights is not None:
@@ -79,21 +74,34 @@ def as_rows(
     if pad and shards is None and not grouped and can_pad(rows):
         # Without a form, a row of a real latent may take any amount of work.
         cheap = model.form is not None or isinstance(latent, Discrete)
-        return _placed(padded(rows, rows.num_columns * (latent.num_values if cheap else 1 << 12)), None), Padding(size)
+        rows = padded(rows, rows.num_columns * (latent.num_values if cheap else 1 << 12))
+        return Placement(_placed(rows, None), padding=Padding(size), flat=flat)
     rows = spreading.deal_groups(rows, shards) or _placed(rows, shards)
-    return _with_posterior(rows, posterior, latent.num_values), None
+    return Placement(_with_posterior(rows, posterior, latent.num_values), flat=flat)
 
 
-def _refuse_beside_stream(**beside: Any) -> None:
-    for name, value in beside.items():
-        if trees.is_traced(value):
-            raise ValueError(f"{name} is traced, but a Stream has no derivative in its data or its weights.")
-        if value is not None:
-            raise ValueError(f"{name} cannot go beside a Stream. Let read(i) return jaxem.Chunk(data, {name}=...).")
+def _from_file(
+    model: Model, shards: Sharded | None, data: Any, weights: Any, labels: Any, lengths: Any, groups: Any
+) -> Placement | None:
+    """Stream memory-mapped arrays, if they can be cut."""
+    if trees.is_traced((weights, labels, lengths, groups)):
+        return None
+    if isinstance(model.latent, Sequential):
+        extent = sequences.measure(data, lengths, any_tree=model.form is None)[1]
+        stream = files.between_sequences(data, weights, labels, extent)
+    elif groups is not None:
+        stream = files.between_groups(data, weights, labels, groups)
+    else:
+        stream = files.between_rows(data, weights, labels)
+    if stream is None:
+        return None
+    placed = streamed.open_stream(model, stream, shards)
+    # Answers are held as the file is, and not end to end.
+    return placed if placed.packing is None else placed._replace(packing=placed.packing._replace(extent=extent))
 
 
-def _prepared(model: Model, data: Any, weights: Any) -> tuple[PyTree, np.dtype]:
-    """Return the data in the shape and the types that the model takes, and the type of the arithmetic."""
+def _prepared(model: Model, data: Any, weights: Any) -> tuple[PyTree, np.dtype, bool]:
+    """Return the data in the shape and the types that the model takes, the type of the arithmetic, and `flat`."""
     named, data = trees.by_path(data, is_leaf=trees.is_numbers), as_arrays(data)
     arrays = jax.tree.leaves(data)
     dtype = arithmetic_dtype(arrays)
@@ -101,9 +109,10 @@ def _prepared(model: Model, data: Any, weights: Any) -> tuple[PyTree, np.dtype]:
     for (path, leaf), array in zip(named.items(), arrays, strict=True):
         if isinstance(array, np.ndarray) and array.ndim and array.size and dtype == np.float32:
             check_narrowing(array, trees.name("data", path), getattr(leaf, "columns", None), kept)
+    flat = getattr(data, "ndim", None) == 1
     data = data if model.prepare is None else model.prepare(data)
     count_rows(data)
-    return jax.tree.map(lambda leaf: converted(leaf, dtype, keep_integers=model.prepare is None), data), dtype
+    return jax.tree.map(lambda leaf: converted(leaf, dtype, keep_integers=model.prepare is None), data), dtype, flat
 
 
 def _placed(rows: Rows, shards: Sharded | None) -> Rows:
@@ -147,24 +156,22 @@ def _opaque(units: Any, rows: Rows) -> Any:
 
 def _in_lanes(
     model: Model, latent: Sequential, shards: Sharded | None, data: Any, weights: Any, labels: Any, lengths: Any
-) -> tuple[Rows, Packing]:
-    data, extent = sequences.measure(data, lengths, any_tree=model.form is None)
+) -> Placement:
+    data, extent = sequences.joined(data, lengths, any_tree=model.form is None)
     count = len(extent.lengths)
     weights = np.ones(count) if weights is None else shaped(weights, "weights", (count,), "the sequences")
     tame = not trees.is_traced(weights) and bool(np.all(weights))
     kept = None if tame or trees.is_traced((weights, extent.lengths)) else np.repeat(weights, extent.lengths)
-    data, dtype = _prepared(model, data, kept)
+    data, dtype, flat = _prepared(model, data, kept)
     weights, costs = weights.astype(dtype), latent.lane_costs(data)
-    if labels is not None:
-        labels = as_labels(extent.join(labels, "labels"), extent.size, getattr(latent, "num_states", latent.num_values))
-    if latent.lags:
-        windows = extent.windows(outcomes(data), latent.lags)
-        data = with_outcomes(data, jax.tree.map(lambda leaf: converted(leaf, dtype), windows))
+    labels = None if labels is None else checked_labels(model, extent.join(labels, "labels"), extent.size)
+    rows = Rows(extent.with_lags(data, latent.lags, dtype), None, labels, tame=tame, dtype=dtype)
     if shards is not None and spreading.can_deal(extent.lengths, shards):
-        return spreading.deal_sequences(
-            Rows(data, None, labels, tame=tame, dtype=dtype), weights, extent, costs, shards
-        )
+        return Placement(*spreading.deal_sequences(rows, weights, extent, costs, shards), flat=flat)
     packing = sequences.pack(extent, *costs)
+    if shards is not None and spreading.can_deal_lanes(packing, latent, shards):
+        return Placement(*spreading.deal_lanes(rows, weights, packing, shards), flat=flat)
     sources, weights, lanes, units = (packing.on_device() if trees.is_traced(data) else packing).arrange(weights)
-    data, labels = sequences.pick((data, labels), sources)
-    return _placed(Rows(data, weights, labels, lanes=lanes, units=units, tame=tame, dtype=dtype), shards), packing
+    data, labels = sequences.pick((rows.data, labels), sources)
+    rows = dataclasses.replace(rows, data=data, weights=weights, labels=labels, lanes=lanes, units=units)
+    return Placement(_placed(rows, shards), packing, flat=flat)

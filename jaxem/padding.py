@@ -37,12 +37,17 @@ def can_pad(rows: Rows) -> bool:
     return not trees.is_traced(arrays) and all(leaf.size <= _MOST_FETCHED and not leaf.committed for leaf in arrays)
 
 
+def bucket(count: int, fineness: int, least: int = 1) -> int:
+    """Round up to one of `fineness` sizes in each octave, which lie at `least` so far apart."""
+    unit = max((1 << (count - 1).bit_length()) // (2 * fineness), least)
+    return -(-count // unit) * unit
+
+
 def padded(rows: Rows, work: int) -> Rows:
     """Append copies of rows, of no weight. They add up to an eighth to the `work` of each row."""
-    octave, free = 1 << (rows.size - 1).bit_length(), 1 << max(_FREE_WORK // work, 1).bit_length() - 1
-    parts = 16 if rows.size * work < _MUCH_WORK else 128
-    unit = max(octave // parts, min(max(octave, 256), free, _MOST_FREE_ROWS))
-    size = -(-rows.size // unit) * unit
+    free = 1 << max(_FREE_WORK // work, 1).bit_length() - 1
+    least = min(max(1 << (rows.size - 1).bit_length(), 256), free, _MOST_FREE_ROWS)
+    size = bucket(rows.size, 8 if rows.size * work < _MUCH_WORK else 64, least)
     data, labels = jax.tree.map(lambda leaf: extended(leaf, size), (rows.data, rows.labels))
     weights = extended(np.broadcast_to(rows.dtype.type(1), rows.size) if rows.weights is None else rows.weights, size)
     weights[rows.size :] = 0

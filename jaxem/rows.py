@@ -27,10 +27,12 @@ class Lanes:
     Attributes:
         steps: (L, C) each row's place in its sequence. A row of padding has no weight, and is a sequence by itself.
         cut: whether a sequence may go on from the end of one lane into the next.
+        spread: whether these are one shard's lanes, and a sequence may go on into the next shard's. See `relay`.
     """
 
     steps: Array
     cut: bool = field(metadata={"static": True})
+    spread: bool = field(default=False, metadata={"static": True})
 
 
 class Part(NamedTuple):
@@ -71,7 +73,7 @@ class Layout:
     Attributes:
         size: the number of rows, with the padding between parts.
         resident: whether all rows are in the devices' memory.
-        intact: whether each part holds whole sequences or groups, with `lanes` and `units` of its own.
+        intact: whether each part has `lanes` and `units` of its own, and so runs its own E-step.
         tally: set if those are groups.
     """
 

@@ -15,8 +15,9 @@ import numpy as np
 from jax import lax
 
 from jaxem import trees
-from jaxem.arrays import as_array, count_rows
-from jaxem.rows import Lanes
+from jaxem.arrays import as_array, converted, count_rows
+from jaxem.padding import bucket
+from jaxem.rows import Lanes, outcomes, with_outcomes
 from jaxem.trees import PyTree
 from jaxem.units import Units, depth_for
 
@@ -30,7 +31,7 @@ class Extent(NamedTuple):
 
     Attributes:
         lengths: (S,).
-        size: the number of rows laid end to end. Under traced lengths, a batch's padding follows them.
+        size: the number of rows laid end to end. Under traced lengths, a batch keeps its padding.
         kind: "single", "joined", "list" or "batch".
         width: a batch's T.
     """
@@ -43,36 +44,44 @@ class Extent(NamedTuple):
     @property
     def starts(self) -> Any:
         """The first row of each sequence."""
+        if self.width and trees.is_traced(self.lengths):
+            return self.width * jnp.arange(len(self.lengths))
         return self.lengths.cumsum() - self.lengths
 
-    def windows(self, values: PyTree, lags: int) -> PyTree:
-        """Give each row the `lags` before it on a new axis 1, newest first, with NaN before its sequence."""
-        rows, back = np.arange(self.size), np.arange(lags + 1)[None]
-        inside = locate(self.starts, rows)[1][:, None] >= back
-        return jax.tree.map(
-            lambda leaf: _namespace(leaf, inside).where(trees.along_rows(inside, leaf), leaf, np.nan),
-            pick(values, rows[:, None] - back),
-        )
+    def with_lags(self, data: PyTree, lags: int, dtype: np.dtype) -> PyTree:
+        """Give each outcome the `lags` before it on a new axis 1, newest first, with NaN before its sequence."""
+        if not lags:
+            return data
+        inside = locate(self.starts, np.arange(self.size))[1][:, None] >= np.arange(lags + 1)[None]
+
+        def windows(leaf: Any) -> Any:
+            xp, leaf = _namespace(leaf, inside), converted(_on_host(leaf), dtype)
+            # Unlike a gather, a shift leaves rows in their shards.
+            shifted = xp.stack([xp.roll(leaf, back, axis=0) for back in range(lags + 1)], axis=1)
+            return xp.where(trees.along_rows(inside, shifted), shifted, np.nan)
+
+        return with_outcomes(data, jax.tree.map(windows, outcomes(data)))
 
     def join(self, value: PyTree, argument: str) -> PyTree:
         """Lay arrays that are held like the data end to end."""
         if self.kind == "list" and isinstance(value, list | tuple) and value and not np.isscalar(value[0]):
-            joined, lengths = _concatenate(list(value), argument)
+            parts, lengths = _as_sequences(list(value), argument)
             for i, (found, wanted) in enumerate(itertools.zip_longest(lengths, self.lengths, fillvalue=0)):
                 if found != wanted:
                     raise ValueError(f"{argument}[{i}] has {found} steps, but data[{i}] has {wanted}.")
-            return joined
+            return _concatenated(parts)
         arrays = jax.tree.map(lambda leaf: as_array(leaf, argument), value, is_leaf=trees.is_numbers)
         batch = (len(self.lengths), self.width)
         if self.kind != "batch" or any(leaf.shape[:2] != batch for leaf in jax.tree.leaves(arrays)):
             return arrays
         arrays = jax.tree.map(lambda leaf: _on_host(leaf).reshape(-1, *leaf.shape[2:]), arrays)
-        if not trees.is_traced(self.lengths) and self.size == math.prod(batch):
+        if trees.is_traced(self.lengths):
+            real = jnp.arange(self.width)[None] < self.lengths[:, None]
+            return stood_in(real.ravel(), arrays, self.starts[jnp.argmax(self.lengths > 0)])
+        if self.size == math.prod(batch):
             return arrays
         owners, steps = locate(self.starts, np.arange(self.size))
-        real = steps < self.lengths[owners]
-        rows = owners * self.width + steps
-        return pick(arrays, _namespace(rows).where(real, rows, rows[0]))
+        return pick(arrays, owners * self.width + steps)
 
     def split(self, values: PyTree) -> PyTree:
         """Undo `join`. A batch's padding gets NaN or -1."""
@@ -87,34 +96,46 @@ class Extent(NamedTuple):
 
 
 class Packing(NamedTuple):
-    """Where each sequence begins if the lanes are laid end to end, and the shape (L, C) of the lanes."""
+    """Where each sequence begins if the lanes are laid end to end, and the shape (L, C) of each part's lanes.
+
+    If whole sequences are `dealt` to the parts, each part ends in padding.
+    """
 
     extent: Extent
     begins: Any
     shape: tuple[int, int]
     cut: bool
+    dealt: bool = False
+
+    @property
+    def is_in_order(self) -> bool:
+        """Whether the lanes, laid end to end, are the rows as they lie."""
+        return (self.cut and not self.dealt) or trees.is_traced(self.extent.lengths)
 
     def on_device(self) -> "Packing":
         """Return the packing for a traced program, which then works out the lanes. XLA folds large constants slowly."""
         return self._replace(begins=lax.optimization_barrier(jnp.asarray(self.begins)))
 
-    def arrange(self, weights: Any) -> tuple[Any, Any, Lanes, Units]:
+    def arrange(self, weights: Any, num_parts: int = 1) -> tuple[Any, Any, Lanes, Units]:
         """Return the user's row and the weight of each place in the lanes, and how they hang together.
 
-        `weights` has one entry for each sequence, and may go on with those of spare units.
+        `weights` has one entry for each sequence, and may go on with those of spare units. If the lanes of several
+        parts are arranged at once, their units are those of the whole data.
         """
         (length, count), lengths = self.shape, self.extent.lengths
         xp = _namespace(self.begins)
-        places = (xp.arange(length, dtype=np.int32)[:, None] + length * xp.arange(count, dtype=np.int32)[None]).ravel()
+        places = into_lanes(xp.arange(num_parts * count * length, dtype=np.int32), self.shape)
         owners, steps = locate(self.begins, places)
         real = steps < pick(lengths, owners)
         steps *= real
         sources = pick(self.extent.starts.astype(np.int32), owners) * real + steps
         # Spare units, of no weight, keep the number of sequences out of the compiled shapes.
-        units = padded(weights, max(bucket(len(lengths) + 1, 1), len(weights)))
+        units = lengthened(weights, max(bucket(len(lengths) + 1, 1), len(weights)))
         owners = _namespace(real).where(real, owners, len(units) - 1)
-        ranks = _namespace(real).where(real, sources, len(places))
-        lanes = Lanes(steps.reshape(self.shape), self.cut)
+        ranks = _namespace(real).where(
+            real, pick((lengths.cumsum() - lengths).astype(np.int32), owners) + steps, len(places)
+        )
+        lanes = Lanes(steps.reshape(-1, count), self.cut, self.cut and num_parts > 1)
         return sources, pick(units, owners), lanes, Units(owners, ranks, units, depth_for(len(places)))
 
     def places(self, owners: Any, steps: Any) -> Any:
@@ -127,11 +148,10 @@ class Packing(NamedTuple):
         """Return values for each place in the lanes, held as the user held the data."""
 
         def end_to_end(leaf: Any) -> Any:
-            if not self.cut or len(leaf) > math.prod(self.shape):
+            if not self.is_in_order:
                 return pick(leaf, self.places(*locate(self.extent.starts, np.arange(self.extent.size))))
-            # One set of cut lanes has no gaps, and a transposition is several times faster than a gather.
-            lanes = _on_host(leaf).reshape(*self.shape, *leaf.shape[1:])
-            return lanes.swapaxes(0, 1).reshape(leaf.shape)[: self.extent.size]
+            # A transposition is several times faster than a gather, and keeps rows in their shards.
+            return into_lanes(_on_host(leaf), self.shape[::-1])[: self.extent.size]
 
         return jax.device_put(self.extent.split(jax.tree.map(end_to_end, values)))
 
@@ -139,19 +159,29 @@ class Packing(NamedTuple):
         """Return each sequence's sum of values for each place in the lanes of several parts."""
         lengths, rows = self.extent.lengths, np.arange(self.extent.size, dtype=np.int32)
         owners, steps = locate(self.extent.starts, rows)
-        units = Units(owners, rows, np.ones(len(lengths)), depth_for(int(lengths.max())))  # type: ignore[arg-type]
+        longest = len(rows) if trees.is_traced(lengths) else int(lengths.max())
+        units = Units(owners, rows, np.ones(len(lengths)), depth_for(longest))  # type: ignore[arg-type]
         return jax.jit(Units.total)(units, pick(values, self.places(owners, steps)))
 
 
-def measure(data: Any, lengths: Any, *, any_tree: bool) -> tuple[PyTree, Extent]:
-    """Return sequences laid end to end, and how they were held. A tuple is a list unless data may be `any_tree`."""
+def joined(data: Any, lengths: Any, *, any_tree: bool, kind: str | None = None) -> tuple[PyTree, Extent]:
+    """Return sequences laid end to end, and how they were held. The arguments are those of `measure`."""
+    data, extent = measure(data, lengths, any_tree=any_tree, kind=kind)
+    return _concatenated(data) if extent.kind == "list" else extent.join(data, "data"), extent
+
+
+def measure(data: Any, lengths: Any, *, any_tree: bool, kind: str | None = None) -> tuple[PyTree, Extent]:
+    """Return sequences as arrays, without reading them, and how they are held.
+
+    A tuple is a list unless data may be `any_tree`. A known `kind` says what `lengths` are those of.
+    """
     if (isinstance(data, tuple) and not any_tree) or _holds_arrays(data):
         data = list(data)
     if _is_list(data):
         if lengths is not None:
             raise ValueError("lengths has no meaning for a list of sequences, which have their own.")
-        joined, lengths = _concatenate(data, "data")
-        return joined, Extent(lengths, int(lengths.sum()), "list")
+        parts, lengths = _as_sequences(data, "data")
+        return parts, Extent(lengths, int(lengths.sum()), "list")
     structure, named = jax.tree.structure(data, trees.is_numbers), trees.by_path(data, trees.is_numbers)
     data = jax.tree.unflatten(structure, [as_array(leaf, trees.name("data", path)) for path, leaf in named.items()])
     size, shapes = count_rows(data), [leaf.shape for leaf in jax.tree.leaves(data)]
@@ -162,7 +192,7 @@ def measure(data: Any, lengths: Any, *, any_tree: bool) -> tuple[PyTree, Extent]
     else:
         lengths = _as_lengths(lengths)
         one_each = len(lengths) == size and (is_batch or trees.is_traced(lengths) or lengths.sum() != size)
-        kind = "batch" if could_be_batch and one_each else "joined"
+        kind = kind or ("batch" if could_be_batch and one_each else "joined")
     width = shapes[0][1] if kind == "batch" else 0
     if trees.is_traced(lengths):
         extent = Extent(lengths, size * max(width, 1), kind, width)
@@ -174,7 +204,7 @@ def measure(data: Any, lengths: Any, *, any_tree: bool) -> tuple[PyTree, Extent]
         raise ValueError(f"lengths must sum to the {size} rows of data, but they sum to {lengths.sum()}.")
     else:
         extent = Extent(lengths, int(lengths.sum()), kind, width)
-    return extent.join(data, "data"), extent
+    return data, extent
 
 
 def pack(extent: Extent, state_size: int, cutting_flops: float) -> Packing:
@@ -207,14 +237,15 @@ def pack_parts(extent: Extent, firsts: np.ndarray, state_size: int, cutting_flop
     parts = [extent.lengths[first:last] for first, last in itertools.pairwise(firsts)]
     largest, longest = max(parts, key=np.sum), extent.lengths.max()
     typical = largest if largest.max() == longest else np.append(largest, longest)
-    _, _, (length, count), cut = pack(Extent(typical, int(largest.sum()), "joined"), state_size, cutting_flops)
+    packing = pack(Extent(typical, int(largest.sum()), "joined"), state_size, cutting_flops)
+    (length, count), cut = packing.shape, packing.cut
     begins = [own.cumsum() - own if cut else _begins(own, length) for own in parts]
     count = max(count, -(-int((np.concatenate(begins) + extent.lengths).max()) // length))
     begins = [own + index * length * count for index, own in enumerate(begins)]
-    return Packing(extent, np.concatenate(begins), (length, count), cut)
+    return Packing(extent, np.concatenate(begins), (length, count), cut, dealt=len(parts) > 1)
 
 
-def padded(values: Any, size: int, filler: int = 0) -> Any:
+def lengthened(values: Any, size: int, filler: int = 0) -> Any:
     """Lengthen a vector, on the host if it can be."""
     return _namespace(values).pad(_on_host(values), (0, size - len(values)), constant_values=filler)
 
@@ -222,6 +253,18 @@ def padded(values: Any, size: int, filler: int = 0) -> Any:
 def pick(values: PyTree, rows: Any) -> PyTree:
     """Index each array's first axis, on the host if it can be: the device would compile for each length."""
     return jax.tree.map(lambda leaf: _namespace(leaf, rows).take(_on_host(leaf), rows, axis=0, mode="clip"), values)
+
+
+def into_lanes(values: Any, shape: tuple[int, int]) -> Any:
+    """Put rows that lie lane after lane in the order of their steps, in each part of this `shape`."""
+    return values.reshape(-1, *shape[::-1], *values.shape[1:]).swapaxes(1, 2).reshape(values.shape)
+
+
+def stood_in(real: Any, values: PyTree, row: Any) -> PyTree:
+    """Put copies of one row in place of those that are not `real`, on the device."""
+    return jax.tree.map(
+        lambda leaf: jnp.where(trees.along_rows(real, leaf), leaf, jnp.take(leaf, jnp.stack([row]), axis=0)), values
+    )
 
 
 def only_where(defined: Any, values: PyTree) -> PyTree:
@@ -259,12 +302,6 @@ def locate(begins: Any, places: np.ndarray) -> tuple[Any, Any]:
     return owners, places - pick(begins, owners)
 
 
-def bucket(count: int, fineness: int) -> int:
-    """Round up to one of `fineness` sizes in each octave."""
-    unit = max((1 << (count - 1).bit_length()) // (2 * fineness), 1)
-    return -(-count // unit) * unit
-
-
 def _is_list(data: Any) -> bool:
     """Tell a list of sequences from nested lists of numbers, which are one array."""
     if not isinstance(data, list) or not data:
@@ -292,7 +329,7 @@ def refuse_reordered(name: str, found: list[list[Any]], other: str, wanted: list
             raise ValueError(f"{name} has its columns in the order {own}, but {other} has {first}.")
 
 
-def _concatenate(sequences: list[Any], argument: str) -> tuple[PyTree, np.ndarray]:
+def _as_sequences(sequences: list[Any], argument: str) -> tuple[list[PyTree], np.ndarray]:
     first = headers(sequences[0])
     for i, each in enumerate(sequences):
         refuse_reordered(f"{argument}[{i}]", headers(each), f"{argument}[0]", first)
@@ -310,8 +347,11 @@ def _concatenate(sequences: list[Any], argument: str) -> tuple[PyTree, np.ndarra
                 f"{argument}[{i}] must be a sequence like {argument}[0], with steps on axis 0 of each array, "
                 f"but its shapes are {shapes} beside {forms[0][1]}."
             )
-    joined = jax.tree.map(lambda *leaves: _namespace(*leaves).concatenate(leaves), *parts)
-    return joined, np.array([shapes[0][0] for _, shapes in forms])
+    return parts, np.array([shapes[0][0] for _, shapes in forms])
+
+
+def _concatenated(parts: list[PyTree]) -> PyTree:
+    return jax.tree.map(lambda *leaves: _namespace(*leaves).concatenate(leaves), *parts)
 
 
 def _as_lengths(value: Any) -> Any:

@@ -90,18 +90,22 @@ def number_groups(groups: Any, size: int, dtype: np.dtype) -> Units:
 
 def name_groups(groups: Any, size: int) -> tuple[Any, Any]:
     """Return the sorted names of the groups, and which of them each row has."""
-    names = jnp.asarray(groups) if trees.is_traced(groups) else np.asarray(groups)
-    if names.shape != (size,):
-        raise ValueError(f"groups must have shape {(size,)}, to match the rows of data, but has {names.shape}.")
     if trees.is_traced(groups):
-        names, owners = jnp.unique(names, return_inverse=True, size=size)
+        names, owners = jnp.unique(_one_a_row(jnp.asarray(groups), size), return_inverse=True, size=size)
         return names, owners.astype(np.int32)
+    names, starts, numbers = runs_of_groups(groups, size)
+    return names, np.repeat(numbers, np.diff(starts))
+
+
+def runs_of_groups(groups: Any, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the sorted names, where each run of rows of one name starts and the last ends, and which each run has."""
+    names = _one_a_row(np.asarray(groups), size)
     missing = np.asarray(groups.isna()) if hasattr(groups, "isna") else (names != names) | (names == None)  # noqa: E711
     if missing.any():
         raise ValueError(f"groups must name a group for every row, but row {missing.argmax()} has none.")
     runs = _runs(names)
     distinct, numbers = np.unique(names[runs], return_inverse=True)
-    return distinct, np.repeat(numbers.astype(np.int32), np.diff(runs, append=size))
+    return distinct, np.append(runs, size), numbers.astype(np.int32)
 
 
 def end_to_end(owners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -118,6 +122,12 @@ def gathering(owners: np.ndarray) -> Any:
     if len(_runs(owners)) == owners.max() + 1:
         return None
     return np.argsort(_inverse(end_to_end(owners)[0])[owners], stable=True).astype(np.int32)
+
+
+def _one_a_row(names: Any, size: int) -> Any:
+    if names.shape != (size,):
+        raise ValueError(f"groups must have shape {(size,)}, to match the rows of data, but has {names.shape}.")
+    return names
 
 
 def _inverse(permutation: np.ndarray) -> Any:

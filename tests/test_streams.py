@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxem
-from jaxem.scale import reader, stream
+from jaxem.scale import files, reader
 from tests import chains, helpers, tied
 from tests.helpers import assert_close, gaussian_start
 
@@ -100,8 +100,8 @@ def test_derivative_in_the_parameters_under_jit():
 
 
 def test_a_mapped_file_is_streamed(tmp_path, monkeypatch):
-    monkeypatch.setattr(stream, "_LEAST_MAPPED_BYTES", 1)
-    monkeypatch.setattr(stream, "_CHUNK_BYTES", 5000)
+    monkeypatch.setattr(files, "_LEAST_MAPPED_BYTES", 1)
+    monkeypatch.setattr(files, "_CHUNK_BYTES", 5000)
     np.save(tmp_path / "x.npy", X)
     expected = two_steps(stream_of(X))
     with helpers.compilations() as compiled:

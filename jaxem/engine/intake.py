@@ -27,13 +27,14 @@ from jaxem.sequences import Packing
 
 
 class Intake(NamedTuple):
-    """A checked problem, the parameters that the user gave, whether those are all, and where the rows went."""
+    """A checked problem, the parameters that the user gave, whether those are all, and the rest of `Placement`."""
 
     problem: Problem
     params: Params
     complete: bool
     packing: Packing | None
     padding: Padding | None
+    flat: bool
 
 
 def take_in(
@@ -58,8 +59,7 @@ def take_in(
     given = as_params(params, argument)
     # A start that takes no weights would count the padding.
     pad = pad and not trees.is_traced(given) and (not num_runs or model.init is None or accepts(model.init, "weights"))
-    rows, arranged = as_rows(model, data, pad=pad, **annotations)
-    packing, padding = (None, arranged) if isinstance(arranged, Padding) else (arranged, None)
+    rows, packing, padding, flat = as_rows(model, data, pad=pad, **annotations)
     # Only its chunks say whether a stream has groups.
     model = _by_group(model) if rows.is_streamed and rows.units is not None else model
     given = given if rows.layout is None else rows.layout.beside(given)
@@ -99,7 +99,8 @@ def take_in(
         if num_runs:
             check_value(leaves[-1], constraint, held, trees.name(argument, path))
     problem = Problem(model, dataclasses.replace(rows, gaps=gaps), survey, space)
-    return Intake(problem, jax.tree.unflatten(jax.tree.structure(given), leaves), not missing, packing, padding)
+    given = jax.tree.unflatten(jax.tree.structure(given), leaves)
+    return Intake(problem, given, not missing, packing, padding, flat)
 
 
 def _inspect(model: Model, rows: Rows, survey: Survey, *, fitting: bool, own_start: bool) -> Any:

@@ -27,7 +27,7 @@ from jaxem.model import Model
 from jaxem.parts import leading
 from jaxem.scale.batches import Pilot, interleaved
 from jaxem.scale.reader import Reader
-from jaxem.scale.stream import Stream
+from jaxem.scale.stream import Stream, refuse_beside_stream
 
 _MOST_BYTES = 1 << 27
 # With fewer batches in a pass, so few steps would not get near the maximum.
@@ -64,8 +64,8 @@ def online_em(
         raise ValueError("model is a sequence model, but online_em needs independent rows. Use fit.")
     if trees.is_traced((data, init, key, weights, labels)):
         raise ValueError("online_em cannot run under jit, vmap or grad. Use fit, or step on each batch.")
-    if isinstance(data, Stream) and (weights is not None or labels is not None):
-        raise ValueError("weights and labels cannot go beside a Stream. Let read(i) return them in a jaxem.Chunk.")
+    if isinstance(data, Stream):
+        refuse_beside_stream(weights=weights, labels=labels)
     stream = data if isinstance(data, Stream) else interleaved(data, weights, labels)
     rng = np.random.default_rng(np.asarray(jax.random.key_data(typed_key(as_key(key)))))
     reader, pilot = Reader(model, stream, rng.permutation(stream.num_chunks)), Pilot(rng)

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxem import trees
 from jaxem.engine.survey import coreset
-from jaxem.parts import collected, sum_parts, take, zero_unless
+from jaxem.parts import collected, rows_of, sum_parts, take
 from jaxem.rows import Part, Rows, Survey
 from jaxem.trees import PyTree
 
@@ -47,23 +48,22 @@ def stretches_of(rows: Rows, survey: Survey, size: int, distances: Array) -> tup
     middles = jnp.arange(drawn.size) if drawn.extras is None else drawn.extras
     middles = jnp.where(drawn.row_weights > 0, middles, middles[drawn.row_weights.argmax()])
 
-    def own_stretches(part: Part) -> PyTree:
+    # The middle comes first, to stand in for the others.
+    distances = jnp.append(0, distances)
+
+    def own_steps(part: Part) -> PyTree:
+        """Look steps up by their places with the lanes of all parts end to end, since a stretch may span two."""
         assert part.rows.lanes is not None
-        own = middles - part.number * part.rows.size
-        places, inside = _steps_from(part.rows, own, distances)
-        steps = jax.tree.map(lambda leaf: leaf[places.T], (part.rows.data, part.rows.labels))
-        return zero_unless((own >= 0) & (own < part.rows.size), (*steps, inside.T, part.rows.lanes.steps.ravel()[own]))
+        size, (length, count) = part.rows.size, part.rows.lanes.steps.shape
+        number, row = divmod(middles, size)
+        places = (number - part.number) * size + row % count * length + row // count
+        places = (places[None] + distances[:, None]).ravel()
+        own = jnp.where((places >= 0) & (places < size), places % length * count + places // length, -1)
+        data, _, labels = rows_of(part, own)
+        return data, labels, jnp.where(own >= 0, part.rows.lanes.steps.ravel()[own] + 1, 0)
 
-    *steps, times = sum_parts(own_stretches, rows)
-    data, labels, inside = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), steps)
-    return dataclasses.replace(drawn, extras=None), Stretches(data, labels, inside, times)
-
-
-def _steps_from(rows: Rows, origins: Array, distances: Array) -> tuple[Array, Array]:
-    """Return the rows, (W, M), at each distance in time from each origin, or else the origin, and which exist."""
-    assert rows.lanes is not None
-    (length, count), steps, origins = rows.lanes.steps.shape, rows.lanes.steps.ravel(), origins[None]
-    lane, step = divmod(origins % count * length + origins // count + distances[:, None], length)
-    places = step * count + lane
-    inside = (lane >= 0) & (lane < count) & (steps[places] == steps[origins] + distances[:, None])
-    return jnp.where(inside, places, origins), inside
+    found = jax.tree.map(lambda leaf: leaf.reshape(len(distances), -1, *leaf.shape[1:]), sum_parts(own_steps, rows))
+    steps, counts = found[:2], found[2]
+    inside = (counts[1:] > 0) & (counts[1:] == counts[:1] + distances[1:, None])
+    data, labels = jax.tree.map(lambda leaf: jnp.where(trees.along_rows(inside, leaf), leaf[1:], leaf[:1]), steps)
+    return dataclasses.replace(drawn, extras=None), Stretches(data, labels, inside, counts[0] - 1)

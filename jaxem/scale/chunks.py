@@ -8,12 +8,13 @@ import numpy as np
 
 from jaxem import sequences, trees
 from jaxem.annotations import refuse_meaningless
-from jaxem.arrays import as_array, as_arrays, as_labels, count_rows, shaped
+from jaxem.arrays import as_array, as_arrays, count_rows, shaped
 from jaxem.latents.latent import Sequential
 from jaxem.model import Model
 from jaxem.parts import leading
+from jaxem.placement import checked_labels
 from jaxem.scale.ahead import Ahead
-from jaxem.scale.stream import Chunk, Stream, unmapped
+from jaxem.scale.stream import Chunk, Slices, Stream, unmapped
 from jaxem.trees import PyTree
 from jaxem.units import end_to_end, gathering, name_groups
 
@@ -36,6 +37,7 @@ class Table(NamedTuple):
 
     Attributes:
         lengths: those of the sequences or the groups.
+        flat: as in `Placement`.
     """
 
     data: PyTree
@@ -43,6 +45,7 @@ class Table(NamedTuple):
     labels: np.ndarray | None
     lengths: np.ndarray | None
     groups: Groups | None
+    flat: bool = False
 
     @property
     def size(self) -> int:
@@ -70,7 +73,7 @@ def read_chunk(stream: Stream, index: int) -> Chunk:
     return Chunk(**jax.tree.map(unmapped, vars(chunk), is_leaf=trees.is_numbers))
 
 
-def as_table(model: Model, chunk: Chunk) -> Table | None:
+def as_table(model: Model, chunk: Chunk, kind: str | None) -> Table | None:
     """Check a chunk, and give it the shape that the model takes. Return None if it has no rows and no sequences."""
     data, weights, labels, lengths = chunk.data, chunk.weights, chunk.labels, None
     refuse_meaningless(model, labels=labels, lengths=chunk.lengths, groups=chunk.groups)
@@ -81,12 +84,13 @@ def as_table(model: Model, chunk: Chunk) -> Table | None:
         return Table(np.empty(0), None, None, np.zeros(count, int), None) if has_sequences else None
     model = model if chunk.groups is None else model.by_group or model
     if isinstance(model.latent, Sequential):
-        data, extent = sequences.measure(data, chunk.lengths, any_tree=model.form is None)
+        data, extent = sequences.joined(data, chunk.lengths, any_tree=model.form is None, kind=kind)
         lengths = extent.lengths
         if weights is not None:
             weights = np.repeat(shaped(weights, "weights", extent.lengths.shape, "the sequences"), extent.lengths)
         labels = None if labels is None else extent.join(labels, "labels")
     data = jax.tree.map(np.asarray, as_arrays(data))
+    flat = getattr(data, "ndim", None) == 1
     data = data if model.prepare is None else jax.tree.map(np.asarray, model.prepare(data))
     size, groups = count_rows(data), None
     if chunk.groups is not None:
@@ -96,9 +100,8 @@ def as_table(model: Model, chunk: Chunk) -> Table | None:
         groups = Groups(names[members], gathering(owners), None if own is None else own[members])
         weights = weights if own is None or len(own) == size else own[owners]
     weights = None if weights is None else np.asarray(shaped(weights, "weights", (size,)))
-    if labels is not None:
-        labels = np.asarray(as_labels(labels, size, getattr(model.latent, "num_states", model.latent.num_values)))
-    return Table(data, weights, labels, lengths, groups)
+    labels = jax.tree.map(np.asarray, checked_labels(model, labels, size))
+    return Table(data, weights, labels, lengths, groups, flat)
 
 
 def _has_no_rows(chunk: Chunk) -> bool:
@@ -137,7 +140,7 @@ class Chunks:
     def _load(self, index: int) -> Table | None:
         chunk = read_chunk(self.stream, index)
         with leading(f"In {self.stream.name(index)}: "):
-            table = as_table(self._model, chunk)
+            table = as_table(self._model, chunk, self.stream.kind if isinstance(self.stream, Slices) else None)
             self._compare(index, table, sequences.headers(chunk.data))
         return table
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxem import sequences
+from jaxem.padding import bucket
 from jaxem.rows import FEW_ROWS, Lanes
 from jaxem.sequences import Extent, Packing
 from jaxem.units import Home, Units, depth_for
@@ -63,7 +64,7 @@ class Division:
         """Divide sequences likewise, and give each part lanes of its own. `costs` are the latent's `lane_costs`."""
         plain = cls.of_groups(extent.lengths, np.arange(len(extent.lengths)), count)
         packing = sequences.pack_parts(extent, plain.firsts, *costs)
-        room, capacity = packing.shape[0] * packing.shape[1], sequences.bucket(plain.capacity, 1)
+        room, capacity = packing.shape[0] * packing.shape[1], bucket(plain.capacity, 1)
         return replace(plain, room=room, capacity=capacity, packing=packing)
 
     @property
@@ -88,7 +89,7 @@ class Division:
     def arrange(self, index: int, weights: Any, sources: np.ndarray | None = None) -> Arrangement:
         """Lay out a part, given the weights of its units and, for groups, the user's number for each of its rows."""
         extent, own, lanes, rows = self.extent(index), self.units(index), None, None
-        weights = sequences.padded(weights, self.capacity)
+        weights = sequences.lengthened(weights, self.capacity)
         if self.packing is not None:
             begins = self.packing.begins[own] - index * self.room if extent.size else np.zeros(1, int)
             picks, of_rows, lanes, units = self.packing._replace(extent=extent, begins=begins).arrange(weights)
@@ -101,7 +102,7 @@ class Division:
             of_rows = sequences.pick(weights, np.where(real, owners, self.capacity - 1))
             units = Units(owners, places, weights, self.depth)
             rows = np.where(real, sources[picks], self.starts[-1]).astype(np.int32)
-        members = sequences.padded(self.members[own], self.capacity, len(self.members)).astype(np.int32)
+        members = sequences.lengthened(self.members[own], self.capacity, len(self.members)).astype(np.int32)
         home = Home(self.starts[own.start, None].astype(np.int32), members, rows)
         return Arrangement(picks, of_rows, lanes, replace(units, home=home))
 

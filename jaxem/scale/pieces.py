@@ -6,11 +6,10 @@ import jax
 import numpy as np
 
 from jaxem import sequences
-from jaxem.arrays import converted
 from jaxem.latents.discrete import Discrete
 from jaxem.latents.latent import Sequential
 from jaxem.model import Model
-from jaxem.rows import FEW_ROWS, Rows, Tally, outcomes, with_outcomes
+from jaxem.rows import FEW_ROWS, Rows, Tally
 from jaxem.scale import reader as reading
 from jaxem.scale.ahead import Ahead
 from jaxem.scale.chunks import Table
@@ -28,12 +27,14 @@ class Pieces:
         size: the number of rows, with the padding between pieces.
         together: how many pieces go to the devices at once.
         width: the bytes that a row takes up in a piece, with what its E-step holds.
+        lags: how many earlier outcomes a row of a piece holds.
         division, tally: where sequences or groups go, and how many groups there are.
         failure: what last went wrong inside a compiled program, which only reports that something did.
     """
 
     def __init__(self, model: Model, stream: Stream) -> None:
         self.reader, self._latent, self._ahead = Reader(model, stream), model.latent, Ahead(lambda key: self._cut(*key))
+        self.lags = model.latent.lags if isinstance(model.latent, Sequential) else 0
         self.division: Division | None = None
         self.tally: Tally | None = None
         self.failure: BaseException | None = None
@@ -67,9 +68,9 @@ class Pieces:
         self.size = count * self.division.room
 
     def get(self, index: int, size: int) -> PyTree:
-        """Return the pieces of `size` rows that go `together`, stacked: data, weights, labels, lanes and units."""
-        count = -(-self.size // (size * self.together))
-        return self._ahead.get((index, size), ((index + 1) % count, size))
+        """Return a piece of `size` rows: data, weights, labels, lanes and units."""
+        count, (step, device) = -(-self.size // (size * self.together)), divmod(index, self.together)
+        return self._ahead.get((step, size), ((step + 1) % count, size))[device]
 
     def rest(self) -> None:
         """Let go of the chunks and of the threads, until the next piece is wanted."""
@@ -83,17 +84,8 @@ class Pieces:
             row = self.division.span(index)[0] + self.division.arrange(index, np.zeros(0)).picks[row]
         return self.reader.place(row)
 
-    def with_lags(self, data: PyTree, extent: Extent) -> PyTree:
-        """Give each row the outcomes before it, if the model reads them."""
-        lags = getattr(self._latent, "lags", 0)
-        if not lags:
-            return data
-        windows = extent.windows(outcomes(data), lags)
-        return with_outcomes(data, jax.tree.map(lambda leaf: converted(leaf, self.reader.dtype), windows))
-
-    def _cut(self, index: int, size: int) -> PyTree:
-        pieces = [self._piece(index * self.together + number, size) for number in range(self.together)]
-        return jax.tree.map(lambda *leaves: np.stack(leaves) if len(leaves) > 1 else leaves[0][None], *pieces)
+    def _cut(self, step: int, size: int) -> list[PyTree]:
+        return [self._piece(step * self.together + device, size) for device in range(self.together)]
 
     def _piece(self, index: int, size: int) -> PyTree:
         reader, division = self.reader, self.division
@@ -108,7 +100,9 @@ class Pieces:
         own = (np.add.reduceat(weights, firsts) > 0 if of_rows else weights[firsts]) * (extent.lengths > 0)
         picks, shares, lanes, units = division.arrange(index, own.astype(reader.dtype), sources)
         shares = np.where(np.arange(size) < extent.size, weights[picks], 0) if of_rows else shares
-        data, labels = sequences.pick((self.with_lags(data, extent._replace(size=stop - start)), labels), picks)
+        data, labels = sequences.pick(
+            (extent._replace(size=stop - start).with_lags(data, self.lags, reader.dtype), labels), picks
+        )
         return data, shares, labels, lanes, units
 
 

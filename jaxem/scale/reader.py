@@ -25,12 +25,13 @@ class Reader:
     Attributes:
         size: the number of rows.
         example: one row that has weight, in the types of the device. It stands in for every row that has none.
+        flat: whether every chunk is, as in `Placement`.
         weighs_groups: whether the weights are those of whole groups or sequences, and not of rows within a group.
     """
 
     def __init__(self, model: Model, stream: Stream, order: Any = None) -> None:
         self.chunks, self._model, self._num_chunks = Chunks(model, stream, order), model, stream.num_chunks
-        self.weighs_groups, self._drops = False, True
+        self.flat, self.weighs_groups, self._drops = True, False, True
 
     def measure(self, observe: Callable[[Table], None]) -> None:
         """Read every chunk once, and show it to `observe`."""
@@ -40,7 +41,7 @@ class Reader:
             observe(table)
             if not table.size:
                 continue
-            sizes[index] = table.size
+            sizes[index], self.flat = table.size, self.flat and table.flat
             weighted, labelled = weighted or table.weights is not None, labelled or table.labels is not None
             samples.append(_telling_rows(table, -(-_ROWS_EXAMINED // self._num_chunks)))
         self._starts, self.size = np.append(0, sizes[self.chunks.order].cumsum()), int(sizes.sum())

@@ -16,6 +16,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 from jaxem import trees
 from jaxem.arrays import HostOrDevice
 from jaxem.parts import fold_over, take
+from jaxem.relay import SHARDS
 from jaxem.rows import Layout, Part, Rows, Tally
 from jaxem.trees import PyTree
 from jaxem.units import Units
@@ -69,7 +70,7 @@ class Sharded(Layout):
         """Like `fold_over`, with each entry of axis 0 on its own device."""
         spec = PartitionSpec(self.axes)
         # Under shard_map, a function could not index an array that it closes over, such as a parameter.
-        addends, stacked = self.constrained(jax.vmap(function)(self.constrained(shards, spec)), spec)
+        addends, stacked = self.constrained(jax.vmap(function, axis_name=SHARDS)(self.constrained(shards, spec)), spec)
         if increment is None:
             total = jax.tree.map(lambda leaf: leaf.sum(0, dtype=leaf.dtype), addends)
         else:

@@ -1,4 +1,4 @@
-"""Putting whole sequences or groups on each device."""
+"""Putting whole sequences or groups on each device, or else whole lanes."""
 
 import dataclasses
 import functools
@@ -11,13 +11,14 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 
 from jaxem import trees
+from jaxem.latents.latent import Sequential
 from jaxem.rows import FEW_ROWS, Rows, Tally
 from jaxem.scale.division import Division
 from jaxem.scale.sharded import Sharded
-from jaxem.sequences import Extent, Packing, is_readable
-from jaxem.units import end_to_end
+from jaxem.sequences import Extent, Packing, into_lanes, is_readable, pick, stood_in
+from jaxem.units import Home, end_to_end
 
-# If one unit has more of the rows than this, it is faster to share out its scoring.
+# If one unit has more of the rows than this, it is faster to share it out.
 _LARGEST_SHARE = 0.75
 
 
@@ -35,6 +36,43 @@ def deal_sequences(
     division = Division.of_sequences(extent, costs, shards.count)
     assert division.packing is not None
     return _dealt(rows, weights, division, None, shards), division.packing
+
+
+def can_deal_lanes(packing: Packing, latent: Sequential, shards: Sharded) -> bool:
+    """Tell whether each device is to get some of the lanes."""
+    return (
+        packing.extent.size > FEW_ROWS
+        and 1 < shards.count <= packing.shape[1]
+        and (getattr(latent, "spreads", False) or not packing.cut)
+    )
+
+
+def deal_lanes(rows: Rows, weights: Any, packing: Packing, shards: Sharded) -> tuple[Rows, Packing]:
+    """Spread sequences that cannot be dealt whole, since one is too long or their lengths are traced."""
+    length, count = packing.shape
+    # Without spare lanes, the shards of data that is already spread nearly match the parts.
+    count = -(-packing.extent.size // length) if packing.is_in_order else count
+    packing = packing._replace(shape=(length, -(-count // shards.count)))
+    sources, weights, lanes, units = (packing.on_device() if trees.is_traced(rows.data) else packing).arrange(
+        weights, shards.count
+    )
+    members = np.tile(np.arange(len(units.weights), dtype=np.int32), shards.count)
+    real, home = (
+        shards.put(units.owners < len(units.weights) - 1),
+        Home(np.zeros(shards.count, np.int32), members, None),
+    )
+    units = dataclasses.replace(units, weights=pick(units.weights, members), home=home)
+
+    def moved(leaf: Any) -> Array:
+        if is_readable((leaf, sources)) or not packing.is_in_order:
+            return _moved(shards, sources, leaf)
+        return _transposed(shards, packing.shape, leaf, real)
+
+    data, labels = jax.tree.map(moved, (rows.data, rows.labels))
+    weights, lanes, units = jax.tree.map(shards.put, (weights, lanes, units))
+    layout = dataclasses.replace(shards, size=len(sources), intact=True)
+    rows = dataclasses.replace(rows, data=data, weights=weights, labels=labels, lanes=lanes, units=units, layout=layout)
+    return rows, packing
 
 
 def deal_groups(rows: Rows, shards: Sharded | None) -> Rows | None:
@@ -79,6 +117,14 @@ def _moved(shards: Sharded, sources: np.ndarray, leaf: Any) -> Array:
     owners, places = np.divmod(sources.astype(np.int32).reshape(shards.count, -1), max(len(leaf) // shards.count, 1))
     stays = len(leaf) % shards.count == 0 and bool((owners == np.arange(shards.count)[:, None]).all())
     return _take(shards, stays, leaf, shards.put(places if stays else sources))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _transposed(shards: Sharded, shape: tuple[int, int], leaf: Array, real: Array) -> Array:
+    """Put rows into lanes that have them in order. Unlike a gather, it moves only those at the shards' borders."""
+    spec, widths = PartitionSpec(shards.axes), [(0, len(real) - len(leaf))] + [(0, 0)] * (leaf.ndim - 1)
+    lanes = into_lanes(shards.constrained(jnp.pad(leaf, widths), spec), shape)
+    return shards.constrained(stood_in(real, lanes, jnp.argmax(real)), spec)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -6,15 +6,9 @@ from dataclasses import KW_ONLY, dataclass
 from numbers import Integral
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxem import trees
-from jaxem.arrays import count_rows
-
-_CHUNK_BYTES = 1 << 23
-# A smaller file is read once and kept.
-_LEAST_MAPPED_BYTES = 1 << 26
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,32 +48,30 @@ class Stream:
 
 @dataclass(frozen=True, eq=False)
 class Slices(Stream):
-    """A stream cut from the user's arrays. Chunk i begins at row i times `step`, if they are in order."""
+    """A stream cut from the user's arrays.
 
-    step: int | None = None
+    Attributes:
+        firsts: the row, or other `unit`, with which each chunk begins, if they are in order.
+        kind: the `Extent.kind` of its sequences, which the shapes of one chunk may leave open.
+    """
+
+    firsts: np.ndarray | None = None
+    unit: str = "row"
+    kind: str | None = None
 
     def name(self, index: int) -> str:
-        return "a mini-batch" if self.step is None else f"the slice of data that begins at row {index * self.step}"
+        if self.firsts is None:
+            return "a mini-batch"
+        return f"the slice of data that begins at {self.unit} {self.firsts[index]}"
 
 
-def is_large_file(data: Any) -> bool:
-    """Tell whether the data is NumPy arrays, of which many bytes are mapped from files."""
-    leaves = jax.tree.leaves(data, is_leaf=trees.is_numbers)
-    if not all(isinstance(leaf, np.ndarray) for leaf in leaves):
-        return False
-    return sum(leaf.nbytes for leaf in leaves if isinstance(leaf, np.memmap)) >= _LEAST_MAPPED_BYTES
-
-
-def in_slices(data: Any, weights: Any, labels: Any) -> Stream:
-    """Return a stream of arrays that have the same number of rows."""
-    size = count_rows(data)
-    step = max(size * _CHUNK_BYTES // sum(leaf.nbytes for leaf in jax.tree.leaves(data)), 1)
-
-    def read(index: int) -> Chunk:
-        own = jax.tree.map(lambda leaf: leaf[index * step : (index + 1) * step], (data, weights, labels))
-        return Chunk(own[0], weights=own[1], labels=own[2])
-
-    return Slices(read, -(-size // step), step)
+def refuse_beside_stream(**beside: Any) -> None:
+    """Refuse what belongs in the chunks."""
+    for name, value in beside.items():
+        if trees.is_traced(value):
+            raise ValueError(f"{name} is traced, but a Stream has no derivative in its data or its weights.")
+        if value is not None:
+            raise ValueError(f"{name} cannot go beside a Stream. Let read(i) return jaxem.Chunk(data, {name}=...).")
 
 
 def unmapped(value: Any) -> Any:

@@ -21,12 +21,13 @@ from jax.sharding import PartitionSpec
 from jaxem import trees
 from jaxem.model import Model
 from jaxem.parts import fold_over, map_parts
+from jaxem.placement import Placement
 from jaxem.rows import Lanes, Layout, Part, Rows, Tally
 from jaxem.scale import reader as reading
 from jaxem.scale.pieces import Pieces
 from jaxem.scale.sharded import Sharded
 from jaxem.scale.stream import Stream
-from jaxem.sequences import Extent, Packing
+from jaxem.sequences import Extent
 from jaxem.trees import PyTree
 from jaxem.units import Units
 
@@ -75,7 +76,7 @@ def can_open() -> bool:
     return _opened.get() is not None
 
 
-def open_stream(model: Model, stream: Stream, shards: Sharded | None = None) -> tuple[Rows, Packing | None]:
+def open_stream(model: Model, stream: Stream, shards: Sharded | None = None) -> Placement:
     """Return rows that hold one example, and read the rest in every pass."""
     opened = _opened.get()
     if opened is None:
@@ -91,7 +92,7 @@ def open_stream(model: Model, stream: Stream, shards: Sharded | None = None) -> 
     (data, weights, labels), dtype, division = columns, pieces.reader.dtype, pieces.division
     lanes = units = ties = packing = None
     if division is not None:
-        data, weights = pieces.with_lags(data, Extent(np.ones(1, int), 1, "single")), np.ones(1, dtype)
+        data, weights = Extent(np.ones(1, int), 1, "single").with_lags(data, pieces.lags, dtype), np.ones(1, dtype)
         lanes, own = ties = division.arrange(0, np.zeros(0, dtype), np.zeros(division.room, int))[2:]
         # Of all the groups, only their number is of use.
         units = (
@@ -100,7 +101,7 @@ def open_stream(model: Model, stream: Stream, shards: Sharded | None = None) -> 
         packing = division.packing
     layout = Streamed(np.int32(number), pieces.size, pieces.width, shards, pieces.tally, ties)
     rows = Rows(data, weights, labels, lanes=lanes, units=units, layout=layout, tame=True, dtype=dtype)
-    return jax.device_put(rows), packing
+    return Placement(jax.device_put(rows), packing, flat=pieces.reader.flat)
 
 
 @jax.tree_util.register_dataclass
@@ -149,13 +150,14 @@ class Streamed(Layout):
             own = dataclasses.replace(own, lanes=lanes, units=units)
             return function(Part(dataclasses.replace(own, posterior=deferred(own)) if deferred else own, index))
 
-        def advance(index: Array) -> tuple[S, T]:
-            fetched = _fetch(self.number, index, size, together, (*shapes, *(self.ties or (None, None))))
-            pieces = index * together + jnp.arange(together, dtype=jnp.int32), fetched
+        def fetch(number: Array, indices: Array) -> PyTree:
+            return _fetch(number, indices[0], size, (*shapes, *(self.ties or (None, None))))
+
+        def advance(step: Array) -> tuple[S, T]:
+            indices = step * together + jnp.arange(together, dtype=jnp.int32)
             if self.shards is None:
-                return visit(jax.tree.map(lambda leaf: leaf[0], pieces))
-            # The host answers on one device, and the compiler complains if it must cut that up by itself.
-            return self.shards.across(visit, self.shards.constrained(pieces, PartitionSpec()), increment)
+                return visit(jax.tree.map(lambda leaf: leaf[0], (indices, fetch(self.number, indices))))
+            return self.shards.across(visit, (indices, _on_each(self.shards, fetch, self.number, step)), increment)
 
         steps = jnp.arange(count // together, dtype=jnp.int32)
         total, stacked = fold_over(jax.checkpoint(advance, prevent_cse=False), steps, increment)
@@ -187,15 +189,27 @@ class Streamed(Layout):
         return block * -(-num_blocks // count)
 
 
-def _fetch(number: Array, index: Array, size: int, together: int, shapes: PyTree) -> PyTree:
-    """Return some pieces. They travel in words of 32 bits: the thread that XLA calls on may not be in 64-bit mode."""
+def _on_each(shards: Sharded, fetch: Callable[[Array, Array], T], number: Array, step: Array) -> T:
+    """Let each device fetch its own piece."""
+
+    def own(number: Array, steps: Array) -> T:
+        # Agreeing on the step makes the devices wait for each other. The host holds the pieces of only two.
+        return fetch(number, lax.pmin(steps, shards.axes) * shards.count + lax.axis_index(shards.axes))
+
+    spec = PartitionSpec(shards.axes)
+    mapped = jax.shard_map(own, mesh=shards.mesh, in_specs=(PartitionSpec(), spec), out_specs=spec, check_vma=False)
+    return mapped(number, jnp.full(shards.count, step))
+
+
+def _fetch(number: Array, index: Array, size: int, shapes: PyTree) -> PyTree:
+    """Return a piece, on a new axis. It travels in words of 32 bits: XLA's thread may not be in 64-bit mode."""
 
     def in_words(leaf: Array) -> jax.ShapeDtypeStruct:
         if leaf.dtype.itemsize == 8:
-            return jax.ShapeDtypeStruct((together, *leaf.shape, 2), jnp.uint32)
-        return jax.ShapeDtypeStruct((together, *leaf.shape), leaf.dtype)
+            return jax.ShapeDtypeStruct((1, *leaf.shape, 2), jnp.uint32)
+        return jax.ShapeDtypeStruct((1, *leaf.shape), leaf.dtype)
 
-    read = functools.partial(_read_pieces, size)
+    read = functools.partial(_read_piece, size)
     words = jax.pure_callback(read, jax.tree.map(in_words, shapes), number, index, vmap_method="sequential")
     return jax.tree.map(
         lambda part, leaf: part if part.dtype == leaf.dtype else lax.bitcast_convert_type(part, leaf.dtype),
@@ -204,10 +218,10 @@ def _fetch(number: Array, index: Array, size: int, together: int, shapes: PyTree
     )
 
 
-def _read_pieces(size: int, number: Array, index: Array) -> PyTree:
+def _read_piece(size: int, number: Array, index: Array) -> PyTree:
     pieces = _readers[int(number)]
     try:
-        found = pieces.get(int(index), size)
+        found = jax.tree.map(lambda leaf: leaf[None], pieces.get(int(index), size))
     except BaseException as error:
         pieces.failure = error
         raise

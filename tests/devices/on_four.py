@@ -114,6 +114,26 @@ def test_nothing_of_each_row_or_unit_crosses(name):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize(("name", "shape"), [("hmm", (400, 50)), ("ssm", (400, 50))])
+def test_traced_lengths(name, shape, rng):
+    case, lengths = tied.CASES[name], np.r_[0, rng.integers(shape[1], size=shape[0] - 1)].astype(np.int32)
+    x = np.where(np.arange(shape[1])[None] < lengths[:, None], np.resize(np.float32(case.data), shape), np.inf)[
+        ..., None
+    ]
+
+    def step(x, lengths):
+        return jaxem.step(case.model, case.start, x, lengths=lengths)
+
+    def answers(x, lengths):
+        functions = jaxem.log_likelihood, jaxem.predict
+        return [jnp.nan_to_num(each(case.model, case.start, x, lengths=lengths), nan=-1) for each in functions]
+
+    assert largest_crossing(step, spread(x), spread(lengths)) <= 4096
+    for function in (step, answers):
+        assert_close(jax.jit(function)(spread(x), spread(lengths)), function(x, lengths), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["hmm", "row weights"])
 def test_answers_and_derivatives_of_whole_units(name):
     case, x = tied.CASES[name], jnp.asarray(tied.CASES[name].data, jnp.float32)
@@ -152,6 +172,31 @@ def test_a_stream_on_devices(name, monkeypatch):
     else:
         case = tied.CASES[name]
         assert_close(case.call(tied.fitted, case.stream(), devices=4), case.call(tied.fitted), rtol=1e-3)
+
+
+def test_each_device_fetches_its_own_pieces_of_a_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(jaxem.scale.reader, "PIECE_BYTES", 1 << 15)
+    monkeypatch.setattr(jaxem.scale.files, "_LEAST_MAPPED_BYTES", 1)
+    np.save(tmp_path / "x.npy", X)
+    mapped = np.load(tmp_path / "x.npy", mmap_mode="r")
+    step = jax.jit(lambda means: stepped(mapped, START | {"means": means}, devices=4).params)
+    assert "callback" in step.lower(START["means"]).as_text()
+    assert largest_crossing(step, START["means"]) <= 2048 * 2
+    assert_close(step(START["means"]), helpers.gaussian_step(START, X, "diag"))
+
+
+def test_a_chunk_that_fails_on_devices_is_named(monkeypatch):
+    monkeypatch.setattr(jaxem.scale.reader, "PIECE_BYTES", 1 << 15)
+    reads = []
+
+    def read(i):
+        reads.append(i)
+        if i == 3 and reads.count(3) > 4:
+            raise FileNotFoundError("no such file")
+        return X[7000 * i : 7000 * (i + 1)]
+
+    with pytest.raises(OSError, match=r"chunk 3 .* no such file"):
+        stepped(jaxem.Stream(read, 6), devices=3)
 
 
 @pytest.mark.exhaustive
