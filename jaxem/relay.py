@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxem.trees import along_rows
+
 T = TypeVar("T")
 
 # The name under which a pass maps over the shards.
@@ -22,14 +24,22 @@ def rolled(values: Array, shift: int, spread: bool) -> Array:
     values, edge = jnp.roll(values, shift, axis=-1), 0 if shift > 0 else -1
     if not spread:
         return values
-    return values.at[..., edge].set(
-        _of_neighbour(lax.all_gather(values[..., edge], SHARDS, axis=values.ndim - 1), shift)
-    )
+    return values.at[..., edge].set(_of_neighbour(_gathered(values[..., edge], -1), shift))
+
+
+def summed(values: T, spread: bool) -> T:
+    """Return the sum of the shards' values."""
+    return lax.psum(values, SHARDS) if spread else values
+
+
+def largest(values: Array, spread: bool) -> Array:
+    """Return the maximum of the shards' values."""
+    return lax.pmax(values, SHARDS) if spread else values
 
 
 def in_all(flags: Array, spread: bool) -> Array:
     """Return where every shard has a flag set."""
-    return lax.psum((~flags).astype(jnp.int32), SHARDS) == 0 if spread else flags
+    return summed((~flags).astype(jnp.int32), spread) == 0 if spread else flags
 
 
 def prefixes(compose: Callable[[T, T], T], elements: T, spread: bool, reverse: bool = False) -> T:
@@ -37,7 +47,7 @@ def prefixes(compose: Callable[[T, T], T], elements: T, spread: bool, reverse: b
     own = _doubled(compose, elements, reverse)
     if not spread:
         return own
-    ends = jax.tree.map(lambda leaf: lax.all_gather(leaf[..., 0 if reverse else -1], SHARDS, axis=leaf.ndim - 1), own)
+    ends = jax.tree.map(lambda leaf: _gathered(leaf[..., 0 if reverse else -1], -1), own)
     others = jax.tree.map(
         lambda joined, like: jnp.broadcast_to(_of_neighbour(joined, -1 if reverse else 1)[..., None], like.shape),
         _doubled(compose, ends, reverse),
@@ -46,6 +56,28 @@ def prefixes(compose: Callable[[T, T], T], elements: T, spread: bool, reverse: b
     outermost = lax.axis_index(SHARDS) == (lax.axis_size(SHARDS) - 1 if reverse else 0)
     joined = compose(own, others) if reverse else compose(others, own)
     return jax.tree.map(lambda alone, new: jnp.where(outermost, alone, new), own, joined)
+
+
+def entries(
+    cross: Callable[..., Array], start: Array, lanes: tuple[Array, ...], spread: bool, reverse: bool = False
+) -> Array:
+    """Return the state that each lane is entered with, where `cross(state, *lane)` is the one that it hands on.
+
+    The first lane's `start` enters them all. Every shard goes through the lanes of all.
+    """
+    entering, *each_lane = (jnp.moveaxis(each, -1, 0) for each in (start, *lanes))
+    if spread:
+        entering, *each_lane = (lax.collapse(_gathered(each, 0), 0, 2) for each in (entering[:1], *each_lane))
+    found = lax.scan(lambda state, lane: (cross(state, *lane), state), entering[0], each_lane, reverse=reverse)[1]
+    if spread:
+        found = found.reshape(-1, start.shape[-1], *found.shape[1:])[lax.axis_index(SHARDS)]
+    return jnp.moveaxis(found, 0, -1)
+
+
+def _gathered(values: Array, axis: int) -> Array:
+    """Stack the shards' values. An `all_gather` would be left in pieces, to be fetched in each turn of a loop."""
+    own = jnp.arange(lax.axis_size(SHARDS)) == lax.axis_index(SHARDS)
+    return jnp.moveaxis(lax.psum(jnp.where(along_rows(own, values[None]), values[None], 0), SHARDS), 0, axis)
 
 
 def _of_neighbour(of_shards: Array, shift: int) -> Array:
