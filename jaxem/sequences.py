@@ -132,9 +132,8 @@ class Packing(NamedTuple):
         # Spare units, of no weight, keep the number of sequences out of the compiled shapes.
         units = lengthened(weights, max(bucket(len(lengths) + 1, 1), len(weights)))
         owners = _namespace(real).where(real, owners, len(units) - 1)
-        ranks = _namespace(real).where(
-            real, pick((lengths.cumsum() - lengths).astype(np.int32), owners) + steps, len(places)
-        )
+        ranks = pick((lengths.cumsum() - lengths).astype(np.int32), owners) + steps
+        ranks = _namespace(real).where(real, ranks, len(places))
         lanes = Lanes(steps.reshape(-1, count), self.cut, self.cut and num_parts > 1)
         return sources, pick(units, owners), lanes, Units(owners, ranks, units, depth_for(len(places)))
 
@@ -146,22 +145,28 @@ class Packing(NamedTuple):
 
     def restore(self, values: PyTree) -> PyTree:
         """Return values for each place in the lanes, held as the user held the data."""
-
-        def end_to_end(leaf: Any) -> Any:
-            if not self.is_in_order:
-                return pick(leaf, self.places(*locate(self.extent.starts, np.arange(self.extent.size))))
-            # A transposition is several times faster than a gather, and keeps rows in their shards.
-            return into_lanes(_on_host(leaf), self.shape[::-1])[: self.extent.size]
-
-        return jax.device_put(self.extent.split(jax.tree.map(end_to_end, values)))
+        return jax.device_put(self.extent.split(jax.tree.map(self._end_to_end, values)))
 
     def totals(self, values: Any) -> Any:
         """Return each sequence's sum of values for each place in the lanes of several parts."""
-        lengths, rows = self.extent.lengths, np.arange(self.extent.size, dtype=np.int32)
-        owners, steps = locate(self.extent.starts, rows)
+        values, lengths, starts = self._end_to_end(values), self.extent.lengths, self.extent.starts
+        if is_readable((values, lengths)):
+            # Unlike `Units`, this needs no index of the rows, which a stream has no room for.
+            sums = np.zeros(len(lengths), values.dtype)
+            sums[lengths > 0] = np.add.reduceat(values, starts[lengths > 0], dtype=np.float64)
+            return jax.device_put(sums)
+        rows = np.arange(self.extent.size, dtype=np.int32)
         longest = len(rows) if trees.is_traced(lengths) else int(lengths.max())
-        units = Units(owners, rows, np.ones(len(lengths)), depth_for(longest))  # type: ignore[arg-type]
-        return jax.jit(Units.total)(units, pick(values, self.places(owners, steps)))
+        units = Units(locate(starts, rows)[0], rows, np.ones(len(lengths)), depth_for(longest))  # type: ignore[arg-type]
+        return jax.jit(Units.total)(units, values)
+
+    def _end_to_end(self, values: Any) -> Any:
+        # A transposition is several times faster than a gather, and keeps rows in their shards.
+        values = into_lanes(_on_host(values), self.shape[::-1])
+        if self.is_in_order:
+            return values[: self.extent.size]
+        runs = np.diff(np.stack([self.begins, self.begins + self.extent.lengths], axis=1).ravel(), prepend=0)
+        return pick(values, np.flatnonzero(np.repeat(np.arange(len(runs)) % 2 == 1, runs)))
 
 
 def joined(data: Any, lengths: Any, *, any_tree: bool, kind: str | None = None) -> tuple[PyTree, Extent]:

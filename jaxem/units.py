@@ -100,7 +100,10 @@ def name_groups(groups: Any, size: int) -> tuple[Any, Any]:
 def runs_of_groups(groups: Any, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the sorted names, where each run of rows of one name starts and the last ends, and which each run has."""
     names = _one_a_row(np.asarray(groups), size)
-    missing = np.asarray(groups.isna()) if hasattr(groups, "isna") else (names != names) | (names == None)  # noqa: E711
+    if hasattr(groups, "isna"):
+        missing = np.asarray(groups.isna())
+    else:
+        missing = (names != names) | (names.dtype == object and names == None)  # noqa: E711
     if missing.any():
         raise ValueError(f"groups must name a group for every row, but row {missing.argmax()} has none.")
     runs = _runs(names)
