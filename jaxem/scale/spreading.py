@@ -40,6 +40,8 @@ def deal_sequences(
 
 def can_deal_lanes(packing: Packing, latent: Sequential, shards: Sharded) -> bool:
     """Tell whether each device is to get some of the lanes."""
+    if not packing.is_in_order:
+        return False
     return (
         packing.extent.size > FEW_ROWS
         and 1 < shards.count <= packing.shape[1]
@@ -49,22 +51,19 @@ def can_deal_lanes(packing: Packing, latent: Sequential, shards: Sharded) -> boo
 
 def deal_lanes(rows: Rows, weights: Any, packing: Packing, shards: Sharded) -> tuple[Rows, Packing]:
     """Spread sequences that cannot be dealt whole, since one is too long or their lengths are traced."""
-    length, count = packing.shape
     # Without spare lanes, the shards of data that is already spread nearly match the parts.
-    count = -(-packing.extent.size // length) if packing.is_in_order else count
-    packing = packing._replace(shape=(length, -(-count // shards.count)))
-    sources, weights, lanes, units = (packing.on_device() if trees.is_traced(rows.data) else packing).arrange(
-        weights, shards.count
-    )
+    length = packing.shape[0]
+    packing = packing._replace(shape=(length, -(-packing.extent.size // (length * shards.count))))
+    arranged = packing.on_device() if trees.is_traced(rows.data) else packing
+    sources, weights, lanes, units = arranged.arrange(weights, shards.count)
+    real = shards.put(units.owners < len(units.weights) - 1)
+    # Any unit may have rows in any shard.
     members = np.tile(np.arange(len(units.weights), dtype=np.int32), shards.count)
-    real, home = (
-        shards.put(units.owners < len(units.weights) - 1),
-        Home(np.zeros(shards.count, np.int32), members, None),
-    )
+    home = Home(np.zeros(shards.count, np.int32), members, None)
     units = dataclasses.replace(units, weights=pick(units.weights, members), home=home)
 
     def moved(leaf: Any) -> Array:
-        if is_readable((leaf, sources)) or not packing.is_in_order:
+        if is_readable((leaf, sources)):
             return _moved(shards, sources, leaf)
         return _transposed(shards, packing.shape, leaf, real)
 

@@ -17,6 +17,7 @@ CASES = {
     "rows": (MODEL, {"data": X, "labels": LABELS}),
     "groups": (MODEL, {"data": X, "groups": np.arange(6000, dtype=np.int32) // 7}),
     "sequences": (CHAIN, {"data": X.reshape(60, 100, 2)}),
+    "one sequence": (CHAIN, {"data": X, "labels": LABELS}),
 }
 
 
