@@ -59,6 +59,7 @@ def test_sequences_are_streamed_and_answered_as_they_are_held(mapped, form):
     case = HMM._replace(data=held(Y, BATCH), beside=beside | ({} if form == "list" else {"lengths": LENGTHS}))
     data = mapped(case.data)
     assert_streamed_alike(case, data, [jaxem.log_likelihood, jaxem.impute])
+    assert jax.tree.map(np.shape, case.call(jaxem.impute, data)) == jax.tree.map(np.shape, case.data)
 
 
 @pytest.mark.parametrize("weights", ["groups", pytest.param("rows", marks=pytest.mark.exhaustive)])
@@ -104,3 +105,9 @@ def test_mistakes_are_named_as_in_the_whole_file(mapped):
         jaxem.fit(GROUPS.model, data, groups=np.arange(SIZE) // 5, weights=np.ones(3))
     with pytest.raises(ValueError, match=r"begins at sequence \d+: labels must be"):
         jaxem.fit(HMM.model, data, lengths=LENGTHS, labels=np.arange(SIZE) // (SIZE - 1) * 2)
+
+
+def test_a_stream_of_vectors_is_imputed_as_a_vector():
+    x = np.array([-1, np.nan, 2], np.float32)
+    stream = jaxem.Stream(lambda i: x[2 * i : 2 * i + 2], 3)
+    assert_close(jaxem.impute(GROUPS.model, GROUPS.start, stream), np.array([-1.0, 0, 2]))

@@ -23,6 +23,7 @@ from jaxem.latents.discrete import Posterior, first_maximum
 from jaxem.model import Model
 from jaxem.parts import sum_parts
 from jaxem.reduction import Block, weighted
+from jaxem.relay import in_all
 from jaxem.rows import outcomes, with_outcomes
 from jaxem.scale.entry import takes_any_data
 from jaxem.sequences import only_where, pick
@@ -97,8 +98,7 @@ def impute(
     filled = ask(Question(None, _filled), taken)
     if getattr(model.latent, "lags", 0):
         filled = with_outcomes(filled, outcomes(filled)[:, 0])
-    first = data[0] if taken.packing is not None and taken.packing.extent.kind == "list" else data
-    flat = isinstance(filled, Array) and filled.ndim == 2 and np.ndim(first) == 1
+    flat = taken.flat and isinstance(filled, Array) and filled.ndim == 2
     return as_held(taken, filled[:, 0] if flat else filled)
 
 
@@ -216,7 +216,8 @@ def _answer_on_path(
         if question == EVIDENCE:
             return weighted(evidence, weights), sound.all()
         if rows.units is not None and rows.lanes is not None:
-            sound = jnp.ones(len(rows.units.weights), bool).at[rows.units.owners].min(sound)[rows.units.owners]
+            sound = jnp.ones(len(rows.units.weights), bool).at[rows.units.owners].min(sound)
+            sound = in_all(sound, rows.lanes.spread)[rows.units.owners]
         return only_where(sound, values), sound.all()
 
     def visit(block: Block, posterior: Posterior) -> tuple[PyTree, Array]:
