@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxem import relay
 from jaxem.latents.kalman.algebra import eliminate, in_lanes, times, transposed
 from jaxem.latents.kalman.observations import Series
 from jaxem.latents.kalman.orthogonal import log_pivots, orthogonalize
@@ -101,8 +102,7 @@ def by_row(chain: Chain, emission: Array, series: Series) -> Gains:
     if series.cut:
         start = zeros, in_lanes(jnp.eye(size, dtype=emission.dtype), zeros), zeros
         lanes = lax.scan(jax.checkpoint(from_known_state, prevent_cse=False), start, steps)[0]
-        entries = lax.scan(_cross_lane, zeros[..., 0], tuple(jnp.moveaxis(each, -1, 0) for each in lanes))[1]
-        entries = jnp.moveaxis(entries, 0, -1)
+        entries = relay.entries(_cross_lane, zeros, lanes, series.spread)
     return lax.scan(jax.checkpoint(step, prevent_cse=False), entries, steps)[1]
 
 
@@ -145,13 +145,12 @@ class _Filling(NamedTuple):
     recent: Array
 
 
-def _cross_lane(entry: Array, lane: tuple[Array, ...]) -> tuple[Array, Array]:
-    """Return the root with which a lane ends, given the one that it is entered with, and that one.
+def _cross_lane(entry: Array, noise: Array, transfer: Array, information: Array) -> Array:
+    """Return the root with which a lane ends, given the one that it is entered with.
 
     If the entering state z were known, the lane would end at `transfer @ z` plus noise of root `noise`. Its outcomes
     hold so much `information` on z.
     """
-    noise, transfer, information = lane
     precision = jnp.eye(len(entry), dtype=entry.dtype) + entry.T @ information @ entry
     informed = entry @ eliminate(precision, lift=True).whitener.T
-    return orthogonalize(jnp.concatenate([transfer @ informed, noise], axis=1))[0].coefficients, entry
+    return orthogonalize(jnp.concatenate([transfer @ informed, noise], axis=1))[0].coefficients

@@ -38,7 +38,7 @@ class LinearGaussian(Sequential):
     """
 
     system: Callable[[Any], Mapping[str, Any]]
-    marginalizes = True
+    marginalizes = spreads = True
 
     def __post_init__(self) -> None:
         if not callable(self.system):

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxem import relay
 from jaxem.latents.kalman.algebra import Factors, half_square, in_lanes, transposed
 from jaxem.latents.kalman.orthogonal import log_pivots, orthogonalize
 from jaxem.latents.kalman.system import Regression, split_rows
@@ -25,6 +26,7 @@ class Series:
     Attributes:
         y, x, missing: (D, N), (P, N) and (D, N). A missing outcome is zero.
         steps, padding: (L, C) each row's place in its sequence, and whether it belongs to none.
+        cut, spread: as in `Lanes`.
         gaps: a bound on the missing entries of one row.
     """
 
@@ -36,6 +38,7 @@ class Series:
     padding: Array
     cut: bool = field(metadata={"static": True})
     gaps: int = field(metadata={"static": True})
+    spread: bool = field(default=False, metadata={"static": True})
 
     @classmethod
     def of(cls, rows: Rows) -> "Series":
@@ -46,7 +49,8 @@ class Series:
         padding = jnp.zeros(rows.size, bool) if units is None else units.owners == len(units.weights) - 1
         missing, gaps = jnp.isnan(y).T, min(rows.gaps or 0, y.shape[1])
         y = jnp.where(missing, 0, y.T)
-        return cls(y, x.T, missing, rows.row_weights, steps, padding.reshape(steps.shape), rows.lanes.cut, gaps)
+        padding = padding.reshape(steps.shape)
+        return cls(y, x.T, missing, rows.row_weights, steps, padding, rows.lanes.cut, gaps, rows.lanes.spread)
 
     @property
     def first(self) -> Array:
@@ -61,6 +65,10 @@ class Series:
     def tiled(self, table: Array) -> Array:
         """Cut a table (E, N) or (E, 1) into steps, (L, E, C)."""
         return tiled(jnp.broadcast_to(table, (len(table), self.steps.size)), self.steps.shape[1])
+
+    def preceding(self, tiles: Array) -> Array:
+        """Return for each row, (L, ..., C), the values of the row before it. A sequence's first row gets another's."""
+        return jnp.concatenate([relay.rolled(tiles[-1:], 1, self.spread), tiles[:-1]])
 
 
 class Observations(NamedTuple):

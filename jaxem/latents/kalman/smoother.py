@@ -18,7 +18,6 @@ from jaxem.latents.kalman.smoothing import (
     Filtered,
     Schedule,
     filter_means,
-    preceding,
     sandwiched,
     smooth_covariances,
     smooth_means,
@@ -27,6 +26,7 @@ from jaxem.latents.kalman.spreads import sum_spreads
 from jaxem.latents.kalman.system import Regression, System
 from jaxem.latents.latent import Answer, Inferred, Normal
 from jaxem.reduction import weighted
+from jaxem.relay import summed
 from jaxem.rows import untiled
 from jaxem.tracing import batch_first, shortcut
 from jaxem.trees import PyTree
@@ -114,10 +114,10 @@ def _centre(system: System, series: Series) -> Array:
     """Return a state near which all stay if the outcomes lie far from zero, where its rounding would hide the noise."""
     some = slice(None, None, series.steps.size // 256 | 1)
     shares = (~series.missing[:, some] & (series.weights[some] > 0)[None]).astype(series.y.dtype)
-    counts = shares.sum(1)
+    counts = summed(shares.sum(1), series.spread)
     y = series.y[:, some] - system.emission.inputs @ series.x[:, some]
-    level = (shares * y).sum(1) / jnp.maximum(counts, 1)
-    variances = (shares * (y - level[:, None]) ** 2).sum(1) / jnp.maximum(counts, 1)
+    level = summed((shares * y).sum(1), series.spread) / jnp.maximum(counts, 1)
+    variances = summed((shares * (y - level[:, None]) ** 2).sum(1), series.spread) / jnp.maximum(counts, 1)
     centre = system.resting_state(level, counts > 0)
     far = (counts > 1) & ((level - system.emission.bias) ** 2 > 64 * variances)
     return jnp.where(far.any() & jnp.isfinite(centre).all(), centre, 0)
@@ -127,7 +127,7 @@ def expected(run: Pass) -> Inferred:
     """Return the log-likelihood and the moments of the three regressions, stacked."""
     series, (states, noises) = run.schedule.series, run.smoothed()
     size, spreads = len(states), sum_spreads(run.schedule, run.observations.loading)
-    anchor, before = run.system.stacked(), untiled(preceding(series.tiled(states)))
+    anchor, before = run.system.stacked(), untiled(series.preceding(series.tiled(states)))
     regressors = size + len(series.x)
     identity = np.eye(regressors + anchor.bias.shape[1], dtype=states.dtype)
 
@@ -218,7 +218,7 @@ def pairs(run: Pass) -> Answer:
         return times(gains.back[: len(covariance)], transposed(times(gains.root, covariance)))
 
     def covariances(schedule: Schedule) -> Array:
-        return jax.vmap(times)(preceding(schedule.roots()), smooth_covariances(schedule, with_white))
+        return jax.vmap(times)(schedule.series.preceding(schedule.roots()), smooth_covariances(schedule, with_white))
 
     return run.answer(_for_each_row(covariances, run.schedule))
 

@@ -11,6 +11,7 @@ from jaxem.latents.kalman.algebra import half_square, in_lanes, times, transpose
 from jaxem.latents.kalman.gains import Gains
 from jaxem.latents.kalman.observations import Observations, Series
 from jaxem.latents.kalman.system import System
+from jaxem.relay import entries, in_all, largest
 from jaxem.rows import untiled
 from jaxem.tracing import shortcut
 from jaxem.trees import PyTree
@@ -63,7 +64,9 @@ class Schedule(NamedTuple):
 
         if self.series.cut:
             lanes = self.scan(with_transfer, (jnp.zeros_like(start), _identities(start)), rows, reverse)[0]
-            start = _entries(lambda state, end, transfer: transfer @ state + end, start, lanes, reverse)
+            start = entries(
+                lambda state, end, transfer: transfer @ state + end, start, lanes, self.series.spread, reverse
+            )
         alone = self.series.steps.shape[1] == 1
         # To lay out large gains for each step of one lane would cost more than it saves.
         if self.series.cut or self.distinct is None or (alone and len(start) > 12):
@@ -91,13 +94,13 @@ class Schedule(NamedTuple):
         return lax.scan(visit, start, (self.series.steps, self._common(), self._alike(), rows), reverse=reverse)
 
     def _common(self) -> Array:
-        return self.series.steps.max(1)
+        return largest(self.series.steps.max(1), self.series.spread)
 
     def _alike(self) -> Array:
         """Say at which steps, (L,), all rows but the padding have the same gains."""
         assert self.distinct is not None
-        places = jnp.minimum(self.series.steps, self.distinct - 1)
-        return (self.series.padding | (places == places.max(1, keepdims=True))).all(1)
+        alike = self.series.steps >= jnp.minimum(self._common(), self.distinct - 1)[:, None]
+        return in_all((self.series.padding | alike).all(1), self.series.spread)
 
 
 class Filtered(NamedTuple):
@@ -176,7 +179,8 @@ def smooth_covariances(schedule: Schedule, finish: Callable[[Gains, Array], PyTr
     start = identities = _identities(jnp.zeros((size, count), schedule.gains.root.dtype))
     if schedule.series.cut:
         lanes = schedule.scan(with_transfer, (jnp.zeros_like(start), start), schedule.series.padding, True)[0]
-        start = _entries(lambda state, end, transfer: sandwiched(transfer, state) + end, start, lanes, True)
+        spread = schedule.series.spread
+        start = entries(lambda state, end, transfer: sandwiched(transfer, state) + end, start, lanes, spread, True)
     return schedule.scan(step, start, schedule.series.padding, True)[1]
 
 
@@ -185,17 +189,5 @@ def sandwiched(matrix: Array, covariance: Array) -> Array:
     return times(matrix, transposed(times(matrix, covariance)))
 
 
-def preceding(tiles: Array) -> Array:
-    """Return for each row, (L, ..., C), the values of the row before it. A sequence's first row gets another's."""
-    return jnp.concatenate([jnp.roll(tiles[-1:], 1, axis=-1), tiles[:-1]])
-
-
 def _identities(like: Array) -> Array:
     return in_lanes(jnp.eye(len(like), dtype=like.dtype), like[None])
-
-
-def _entries(cross: Callable[..., Array], start: Array, lanes: tuple[Array, ...], reverse: bool) -> Array:
-    """Return the state that each lane is entered with, where `cross(state, *lane)` is the one that it hands on."""
-    lanes = tuple(jnp.moveaxis(each, -1, 0) for each in lanes)
-    entries = lax.scan(lambda state, lane: (cross(state, *lane), state), start[..., 0], lanes, reverse=reverse)[1]
-    return jnp.moveaxis(entries, 0, -1)

@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxem import trees
+from jaxem import relay, trees
+from jaxem.form import ratio_or
 from jaxem.latents.kalman.algebra import padded, times, transposed
 from jaxem.latents.kalman.gains import Gains
-from jaxem.latents.kalman.smoothing import Schedule, preceding, sandwiched, smooth_covariances
+from jaxem.latents.kalman.smoothing import Schedule, sandwiched, smooth_covariances
 
 
 class Spreads(NamedTuple):
@@ -23,17 +24,22 @@ class Spreads(NamedTuple):
 def sum_spreads(schedule: Schedule, loading: Array) -> Spreads:
     """Sum over all rows. Where they share their gains, all sequences go back through the table together."""
     series, gains = schedule.series, schedule.gains
+    weights = jnp.stack([series.first * series.weights, ~series.first * series.weights, series.seen_weights])
     if schedule.distinct is not None:
-        return _over_table(schedule, schedule.distinct, loading)
+        sums, own = _over_table(schedule, schedule.distinct, loading), weights.sum(1)
+        if not series.spread:
+            return sums
+        # These are the sums of all shards, which are pooled by their weights.
+        shares = ratio_or(own, relay.summed(own, series.spread), 0)
+        return Spreads(*(share * each for share, each in zip(shares, sums, strict=True)))
 
     def at_step(step: tuple[Gains, Array, Array, Array | None, Array]) -> Spreads:
         gains, before, covariance, own_loading, weights = step
         return _spreads(gains, before, covariance, 1, loading if own_loading is None else own_loading, weights)
 
-    first, own_loading = series.first, loading if series.gaps else None
-    weights = jnp.stack([first * series.weights, ~first * series.weights, series.seen_weights])
+    own_loading = loading if series.gaps else None
     covariances = smooth_covariances(schedule, lambda _, covariance: covariance)
-    steps = gains, preceding(gains.root), covariances, own_loading, series.tiled(weights)
+    steps = gains, series.preceding(gains.root), covariances, own_loading, series.tiled(weights)
     return jax.tree.map(lambda leaf: leaf.sum(0), lax.map(jax.checkpoint(at_step, prevent_cse=False), steps))
 
 
@@ -46,8 +52,8 @@ def _over_table(schedule: Schedule, distinct: Array | int, loading: Array) -> Sp
     steps, weights, identity = series.steps.ravel(), series.weights, jnp.eye(size, dtype=series.weights.dtype)
     # The weight of the sequences that reach each step, of those that end there, and of all rows from there on.
     reaching = padded(jnp.zeros(length, weights.dtype).at[steps].add(weights, mode="drop"), 2 * length)
-    ending = -jnp.diff(reaching, append=0)
-    remaining = lax.cumsum(reaching, reverse=True) + jnp.where(steps >= length, weights, 0).sum()
+    reaching, beyond = relay.summed((reaching, jnp.where(steps >= length, weights, 0).sum()), series.spread)
+    ending, remaining = -jnp.diff(reaching, append=0), lax.cumsum(reaching, reverse=True) + beyond
 
     settled = schedule.at(jnp.asarray(distinct - 1))
     powers = _powers(settled.back[:size], length)
