@@ -48,7 +48,13 @@ def test_four_devices(request):
 
 @pytest.mark.parametrize(
     "name",
-    ["rows", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("groups", "sequences", "one sequence"))],
+    [
+        "rows",
+        *(
+            pytest.param(name, marks=pytest.mark.exhaustive)
+            for name in ("groups", "sequences", "one sequence", "stream")
+        ),
+    ],
 )
 def test_two_processes_match_one(tmp_path, unoptimized, name):
     with socket.socket() as free:

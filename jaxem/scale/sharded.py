@@ -186,4 +186,7 @@ def _as_mesh(devices: Any) -> Mesh:
         raise ValueError(
             f"devices must be a number, a mesh, or distinct devices such as jax.devices(), but it is {devices!r}."
         )
-    return Mesh(np.array(listed), ("rows",), axis_types=(AxisType.Auto,))
+    # A program that reads a stream can have only one mesh, and the user may have set it.
+    around = jax.sharding.get_abstract_mesh()
+    shape = around.shape if not around.empty and around.size == len(listed) else {"rows": len(listed)}
+    return automatic(Mesh(np.array(listed).reshape(*shape.values()), tuple(shape)))

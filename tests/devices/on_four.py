@@ -185,6 +185,13 @@ def test_each_device_fetches_its_own_pieces_of_a_file(tmp_path, monkeypatch):
     assert_close(step(START["means"]), helpers.gaussian_step(START, X, "diag"))
 
 
+@pytest.mark.exhaustive
+def test_a_stream_on_devices_while_another_mesh_is_set():
+    with jax.set_mesh(spread(X).sharding.mesh):
+        result = stepped(jaxem.Stream(np.split(X, 5).__getitem__, 5), devices=4)
+    assert_close(result.params, helpers.gaussian_step(START, X, "diag"))
+
+
 def test_a_chunk_that_fails_on_devices_is_named(monkeypatch):
     monkeypatch.setattr(jaxem.scale.reader, "PIECE_BYTES", 1 << 15)
     reads = []

@@ -18,13 +18,15 @@ CASES = {
     "groups": (MODEL, {"data": X, "groups": np.arange(6000, dtype=np.int32) // 7}),
     "sequences": (CHAIN, {"data": X.reshape(60, 100, 2)}),
     "one sequence": (CHAIN, {"data": X, "labels": LABELS}),
+    "stream": (MODEL, {}),
 }
 
 
 def fit(case, place=lambda array: array):
     """Take more steps than the eager loop takes at once."""
     model, arrays = CASES[case]
-    result = jaxem.fit(model, **jax.tree.map(place, arrays), tol=0, max_steps=300)
+    streamed = {"data": jaxem.Stream(np.split(X, 3).__getitem__, 3), "devices": jax.devices()}
+    result = jaxem.fit(model, **jax.tree.map(place, arrays) or streamed, tol=0, max_steps=300)
     return {"log_likelihood": result.log_likelihood, **result.params}
 
 
