@@ -16,11 +16,12 @@ import numpy as np
 from jax import Array
 
 from jaxem.latents.discrete import IMPOSSIBLE, LogJoint, Posterior
-from jaxem.rows import Survey
+from jaxem.rows import Survey, outcomes
 from jaxem.trees import PyTree
 
 Params = Any
 Summary = Any
+Shapes = Mapping[str, tuple[int | str, ...]]
 
 
 class Statistics(NamedTuple):
@@ -73,6 +74,19 @@ class Form:
     def remainder(self) -> LogJoint | None:
         """The part of the log joint that is in neither the base nor the kernel."""
         return None
+
+    @property
+    def shapes(self) -> Shapes | None:
+        """The shapes of all the parameters, if they are known, for the functions that have no data to go by.
+
+        A name stands for a size that is the same wherever it appears, and "K" for the number of values of z. The
+        parameters with a name that ends in "?" may be absent, all together.
+        """
+        return None
+
+    def outcomes(self, data: PyTree) -> PyTree:
+        """Return the arrays of the data that the model explains. The others are covariates."""
+        return outcomes(data)
 
     def base(self, x: PyTree) -> Array | None:
         """Return the part of B observations' scores that no parameter touches, (B,); -inf outside the support."""

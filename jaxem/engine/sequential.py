@@ -138,7 +138,7 @@ def _look_ahead(
         assert form is not None
         gaps = sum(leaf[0].size for leaf in jax.tree.leaves(rows))
         filled = form.fill(params, rows["y"] if nested else rows, probabilities, gaps)
-        return {"y": filled} if nested else filled
+        return filled if nested else outcomes(filled)
 
     def one(state: PyTree, row: PyTree, covariates: dict[str, Array]) -> Forecast:
         unknown = jax.tree.map(lambda leaf: (leaf * jnp.nan)[None].repeat(horizon, 0), outcomes(row))

@@ -13,7 +13,7 @@ from jaxem.families.ellipsoids import Ellipsoids, safely_definite
 from jaxem.families.family import PRIOR_STRENGTH, Family, Partition, prior_strength
 from jaxem.families.regression import fit_groups, squashed
 from jaxem.families.residuals import Lines, Scales, Scored, residual_kernel
-from jaxem.form import Kernel, Params, Setting, Statistics, ratio_or
+from jaxem.form import Kernel, Params, Setting, Shapes, Statistics, ratio_or
 from jaxem.linalg import LOG_2PI
 from jaxem.rows import Survey
 
@@ -36,6 +36,10 @@ class Autoregressive(Family):
     @property
     def constraints(self) -> Mapping[str, Constraint]:
         return {"covariances": positive_definite}
+
+    @property
+    def shapes(self) -> Shapes:
+        return {"intercepts": ("K", "D"), "coefficients": ("K", self.order, "D", "D"), "covariances": ("K", "D", "D")}
 
     @property
     def lags(self) -> int:

@@ -13,7 +13,7 @@ from jaxem.constraints import Constraint, unit_interval
 from jaxem.families.family import PRIOR_STRENGTH, Partition, prior_strength
 from jaxem.families.independent import Independent, is_count, off_zero
 from jaxem.families.saddlepoint import deviance, log_or_zero, saturated
-from jaxem.form import Kernel, Params, Setting, Statistics, ratio_or, safe_log
+from jaxem.form import Kernel, Params, Setting, Shapes, Statistics, ratio_or, safe_log
 from jaxem.trees import PyTree
 
 
@@ -35,6 +35,10 @@ class Binomial(Independent):
     @property
     def constraints(self) -> Mapping[str, Constraint]:
         return {"probs": unit_interval}
+
+    @property
+    def shapes(self) -> Shapes:
+        return {"probs": ("K", len(self.num_trials) if isinstance(self.num_trials, tuple) else "D")}
 
     @property
     def requirement(self) -> str:

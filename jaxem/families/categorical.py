@@ -11,7 +11,7 @@ from jax import Array
 from jaxem.constraints import Constraint, simplex
 from jaxem.families.family import PRIOR_STRENGTH, Partition, prior_strength
 from jaxem.families.independent import Independent, is_count, off_zero
-from jaxem.form import Kernel, Params, Setting, Statistics, ratio_or, safe_log
+from jaxem.form import Kernel, Params, Setting, Shapes, Statistics, ratio_or, safe_log
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,10 @@ class Categorical(Independent):
     @property
     def constraints(self) -> Mapping[str, Constraint]:
         return {"probs": simplex}
+
+    @property
+    def shapes(self) -> Shapes:
+        return {"probs": ("K", "D", self.num_categories)}
 
     @property
     def requirement(self) -> str:

@@ -13,7 +13,7 @@ from jaxem.constraints import Constraint, positive
 from jaxem.engine.checks import check_value
 from jaxem.engine.pieces import m_step
 from jaxem.families.family import PRIOR_STRENGTH, Family, Partition, prior_strength
-from jaxem.form import Params
+from jaxem.form import Params, Shapes
 from jaxem.latents.discrete import IMPOSSIBLE, Discrete
 from jaxem.model import Model, call_hook
 from jaxem.rows import Survey
@@ -79,6 +79,10 @@ class Custom(Family):
     @property
     def constraints(self) -> Mapping[str, Constraint]:
         return dict(self.rules)
+
+    @property
+    def shapes(self) -> Shapes:
+        return {name: ("K", *shape) for name, shape, _ in self.template}
 
     def prepare(self, data: PyTree) -> PyTree:
         return data if isinstance(data, Mapping) else super().prepare(data)

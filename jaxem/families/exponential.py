@@ -11,7 +11,7 @@ from jax import Array
 from jaxem.constraints import Constraint, positive
 from jaxem.families.family import PRIOR_STRENGTH, Partition, prior_strength
 from jaxem.families.independent import Independent
-from jaxem.form import Kernel, Params, Setting, Statistics, ratio_or, safe_log
+from jaxem.form import Kernel, Params, Setting, Shapes, Statistics, ratio_or, safe_log
 from jaxem.rows import Survey
 
 
@@ -33,6 +33,10 @@ class Exponential(Independent):
     @property
     def constraints(self) -> Mapping[str, Constraint]:
         return {"rates": positive}
+
+    @property
+    def shapes(self) -> Shapes:
+        return {"rates": ("K", "D")}
 
     @property
     def requirement(self) -> str:

@@ -13,7 +13,7 @@ from jaxem.families.family import PRIOR_STRENGTH, Partition, prior_strength
 from jaxem.families.floors import variance_floor
 from jaxem.families.independent import Independent
 from jaxem.families.saddlepoint import deviance, log_or_zero, saturated, stirling_error
-from jaxem.form import Kernel, Params, Setting, Statistics, cancellation_limit, ratio_or, smallest_count
+from jaxem.form import Kernel, Params, Setting, Shapes, Statistics, cancellation_limit, ratio_or, smallest_count
 from jaxem.latents.discrete import Posterior
 from jaxem.rows import Survey
 
@@ -47,6 +47,10 @@ class Gamma(Independent):
     @property
     def constraints(self) -> Mapping[str, Constraint]:
         return {"shapes": positive, "rates": positive}
+
+    @property
+    def shapes(self) -> Shapes:
+        return {"shapes": ("K", "D"), "rates": ("K", "D")}
 
     @property
     def requirement(self) -> str:

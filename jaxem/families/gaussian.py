@@ -15,7 +15,7 @@ from jaxem.families.ellipsoids import AlignedEllipsoids, Ellipsoids, Moments, sa
 from jaxem.families.family import PRIOR_STRENGTH, Family, Partition, prior_strength
 from jaxem.families.floors import variance_floor
 from jaxem.families.quadratic import quadratic_kernel
-from jaxem.form import Kernel, Params, Setting, Statistics, ratio_or, smallest_count
+from jaxem.form import Kernel, Params, Setting, Shapes, Statistics, ratio_or, smallest_count
 from jaxem.latents.discrete import Posterior
 from jaxem.linalg import LOG_2PI
 from jaxem.rows import Survey
@@ -23,17 +23,18 @@ from jaxem.tracing import shortcut
 
 
 class _Structure(NamedTuple):
-    """A kind of covariance: its geometry, and the axis of (K, D, ...) that it shares, if any."""
+    """A kind of covariance: its geometry, the axis of (K, D, ...) that it shares, if any, and its own shape."""
 
     geometry: type[Ellipsoids]
     shared_axis: int | None
+    shape: tuple[str, ...]
 
 
 _STRUCTURES = {
-    "full": _Structure(Ellipsoids, None),
-    "tied": _Structure(Ellipsoids, 0),
-    "diag": _Structure(AlignedEllipsoids, None),
-    "spherical": _Structure(AlignedEllipsoids, 1),
+    "full": _Structure(Ellipsoids, None, ("K", "D", "D")),
+    "tied": _Structure(Ellipsoids, 0, ("D", "D")),
+    "diag": _Structure(AlignedEllipsoids, None, ("K", "D")),
+    "spherical": _Structure(AlignedEllipsoids, 1, ("K",)),
 }
 
 
@@ -64,6 +65,10 @@ class Gaussian(Family):
     @property
     def constraints(self) -> Mapping[str, Constraint]:
         return {"covariances": positive_definite if self._geometry is Ellipsoids else positive}
+
+    @property
+    def shapes(self) -> Shapes:
+        return {"means": ("K", "D"), "covariances": _STRUCTURES[self.covariance].shape}
 
     @property
     def remainder(self) -> None:

@@ -11,7 +11,7 @@ from jaxem.constraints import Constraint, positive
 from jaxem.families.family import PRIOR_STRENGTH, Partition, prior_strength
 from jaxem.families.regression import Pairs, Regression, as_block, fit_groups, predictors, squashed
 from jaxem.families.residuals import Lines, Scales, Scored, residual_kernel
-from jaxem.form import Kernel, Params, Setting, Statistics, ratio_or
+from jaxem.form import Kernel, Params, Setting, Shapes, Statistics, ratio_or
 from jaxem.linalg import LOG_2PI
 from jaxem.rows import Survey
 
@@ -27,6 +27,10 @@ class LinearRegression(Regression):
     @property
     def constraints(self) -> Mapping[str, Constraint]:
         return {"variances": positive}
+
+    @property
+    def shapes(self) -> Shapes:
+        return {**super().shapes, "variances": ("K",)}
 
     @property
     def remainder(self) -> None:

@@ -15,7 +15,7 @@ from jaxem.families.categorical import dirichlet_log_prior, proportions
 from jaxem.families.family import Family, Offence, Partition, first_offence, prior_strength
 from jaxem.families.independent import COUNTS, is_count
 from jaxem.families.saddlepoint import deviance, log_or_zero, saturated
-from jaxem.form import Kernel, Params, Setting, Statistics, cancellation_limit, ratio_or, safe_log
+from jaxem.form import Kernel, Params, Setting, Shapes, Statistics, cancellation_limit, ratio_or, safe_log
 from jaxem.latents.discrete import IMPOSSIBLE, Posterior
 from jaxem.tracing import shortcut
 
@@ -42,6 +42,10 @@ class Multinomial(Family):
     @property
     def constraints(self) -> Mapping[str, Constraint]:
         return {"probs": simplex}
+
+    @property
+    def shapes(self) -> Shapes:
+        return {"probs": ("K", "D")}
 
     @property
     def remainder(self) -> None:

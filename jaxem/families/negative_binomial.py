@@ -12,7 +12,7 @@ from jaxem.families.family import PRIOR_STRENGTH, Partition, prior_strength
 from jaxem.families.independent import Independent
 from jaxem.families.poisson import PseudoCounts, draw_poisson
 from jaxem.families.saddlepoint import deviance, saturated, stirling_error
-from jaxem.form import Kernel, Params, Setting, Statistics, safe_log
+from jaxem.form import Kernel, Params, Setting, Shapes, Statistics, safe_log
 from jaxem.latents.discrete import LogJoint
 from jaxem.rows import Survey
 
@@ -29,6 +29,10 @@ class NegativeBinomial(Independent):
     @property
     def constraints(self) -> Mapping[str, Constraint]:
         return {"means": positive, "dispersions": positive}
+
+    @property
+    def shapes(self) -> Shapes:
+        return {"means": ("K", "D"), "dispersions": ("K", "D")}
 
     @property
     def remainder(self) -> LogJoint:

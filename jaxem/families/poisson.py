@@ -12,7 +12,7 @@ from jaxem.constraints import Constraint, positive
 from jaxem.families.family import PRIOR_STRENGTH, Partition, prior_strength
 from jaxem.families.independent import Independent, Tally, off_zero
 from jaxem.families.saddlepoint import deviance, log_or_zero, saturated
-from jaxem.form import Kernel, Params, Setting, Statistics, ratio_or, safe_log
+from jaxem.form import Kernel, Params, Setting, Shapes, Statistics, ratio_or, safe_log
 from jaxem.rows import Survey
 
 
@@ -49,6 +49,10 @@ class Poisson(Independent):
     @property
     def constraints(self) -> Mapping[str, Constraint]:
         return {"rates": positive}
+
+    @property
+    def shapes(self) -> Shapes:
+        return {"rates": ("K", "D")}
 
     def constants(self, x: Array) -> Array:
         return saturated(x)

@@ -15,7 +15,7 @@ from jax import Array
 from jaxem import trees
 from jaxem.constraints import Constraint
 from jaxem.families.family import PRIOR_STRENGTH, Family, Offence, Partition, as_table
-from jaxem.form import Kernel, Params, Setting, Statistics, Summary
+from jaxem.form import Kernel, Params, Setting, Shapes, Statistics, Summary
 from jaxem.latents.discrete import LogJoint, Posterior
 from jaxem.rows import Survey
 from jaxem.trees import PyTree
@@ -27,6 +27,17 @@ class Part(NamedTuple):
     name: str
     family: Family
     columns: tuple[int, ...] | None
+
+    @property
+    def shapes(self) -> Shapes:
+        """Those of its parameters, as the product calls them. Its sizes are its own, but for K."""
+
+        def own(size: int | str) -> int | str:
+            if size == "D" and self.columns is not None:
+                return len(self.columns)
+            return size if isinstance(size, int) or size == "K" else f"{self.name}.{size}"
+
+        return self.named({name: tuple(map(own, shape)) for name, shape in (self.family.shapes or {}).items()})
 
     def data(self, data: PyTree) -> PyTree:
         """Return its share of one observation, or of many."""
@@ -77,8 +88,16 @@ class Product(Family):
         return _merged(part.named(part.family.constraints) for part in self.parts)
 
     @property
+    def shapes(self) -> Shapes | None:
+        known = [part.shapes for part in self.parts if part.family.shapes is not None]
+        return _merged(known) if len(known) == len(self.parts) else None
+
+    @property
     def remainder(self) -> LogJoint | None:
         return self._remainder if any(part.family.remainder for part in self.parts) else None
+
+    def outcomes(self, data: PyTree) -> PyTree:
+        return data if self._columns else {part.name: part.family.outcomes(part.data(data)) for part in self.parts}
 
     def log_density(self, params: Params, x: PyTree, z: Array) -> Array:
         return _sum(part.family.log_density(part.params(params), part.data(x), z) for part in self.parts)

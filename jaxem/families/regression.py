@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxem import linalg
 from jaxem.families.ellipsoids import Ellipsoids, Moments, safely_definite
 from jaxem.families.family import Family, Offence, Partition, as_table, first_offence
-from jaxem.form import Params, ratio_or
+from jaxem.form import Params, Shapes, ratio_or
 from jaxem.rows import Survey
 from jaxem.trees import PyTree
 
@@ -21,6 +21,10 @@ Pairs = dict[str, Array]
 @dataclass(frozen=True)
 class Regression(Family):
     """A family for y given x, through `intercepts` (K,) + `coefficients` (K, P) · x. Only y may be NaN."""
+
+    @property
+    def shapes(self) -> Shapes:
+        return {"coefficients": ("K", "P"), "intercepts": ("K",)}
 
     def draw(self, params: Params, key: Array, z: Array, predictor: Array) -> Array:
         """Draw one outcome from component z."""

@@ -13,7 +13,7 @@ from jaxem.families.ellipsoids import Ellipsoids, Moments, Whitened
 from jaxem.families.family import PRIOR_STRENGTH, Family, Partition, prior_strength
 from jaxem.families.gaussian import Gaussian, Scales
 from jaxem.families.saddlepoint import deviance, stirling_error
-from jaxem.form import Kernel, Params, Setting, Statistics, ratio_or, smallest_count
+from jaxem.form import Kernel, Params, Setting, Shapes, Statistics, ratio_or, smallest_count
 from jaxem.latents.discrete import Posterior
 from jaxem.linalg import LOG_2PI
 from jaxem.rows import Survey
@@ -53,6 +53,10 @@ class StudentT(Family):
     @property
     def constraints(self) -> Mapping[str, Constraint]:
         return {"scales": positive_definite, "dof": positive}
+
+    @property
+    def shapes(self) -> Shapes:
+        return {"means": ("K", "D"), "scales": ("K", "D", "D"), "dof": ("K",)}
 
     @property
     def remainder(self) -> None:

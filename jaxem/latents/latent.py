@@ -253,7 +253,8 @@ class Sequential(Latent):
     def forecast(self, params: PyTree, state: PyTree, row: PyTree, future: PyTree, fill: Any) -> Forecast:
         """Look ahead from one sequence's last filtered `state` and `row`.
 
-        `future` holds the coming rows, with NaN for outcomes. `fill(rows, probabilities)` is the form's, or None.
+        `future` holds the coming rows, with NaN for outcomes. `fill(rows, probabilities)` returns the outcomes that
+        the form expects, or is None.
         """
         raise NotImplementedError
 

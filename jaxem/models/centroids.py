@@ -15,7 +15,7 @@ from jaxem.families import deviations
 from jaxem.families.ellipsoids import AlignedEllipsoids, Ellipsoids
 from jaxem.families.family import Family, group_means
 from jaxem.families.gaussian import Gaussian
-from jaxem.form import Kernel, Params, Setting, Statistics, Summary, cancellation_limit, ratio_or
+from jaxem.form import Kernel, Params, Setting, Shapes, Statistics, Summary, cancellation_limit, ratio_or
 from jaxem.latents.choosing import FEW_VALUES
 from jaxem.latents.discrete import Discrete, Posterior
 from jaxem.model import Model
@@ -73,6 +73,10 @@ class _Soft(Gaussian):
         means, variance = _start(self.size, key, data, weights, labels, given, gaps)
         return {"means": means, "temperature": jnp.where(variance > 0, 2 * variance, 1)}
 
+    @property
+    def shapes(self) -> Shapes:
+        return {"means": ("K", "D"), "temperature": ()}
+
     def normals(self, params: Params) -> Ellipsoids:
         return AlignedEllipsoids(jnp.asarray(params["means"]), jnp.asarray(params["temperature"]) / 2)
 
@@ -120,6 +124,10 @@ class _Hard(Family):
         self, key: Array, data: Array, weights: Array, labels: Array | None, given: Params, gaps: int | None
     ) -> Params:
         return {"means": _start(self.size, key, data, weights, labels, given, gaps)[0]}
+
+    @property
+    def shapes(self) -> Shapes:
+        return {"means": ("K", "D")}
 
     @property
     def remainder(self) -> None:

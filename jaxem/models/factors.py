@@ -14,7 +14,7 @@ from jaxem import linalg
 from jaxem.constraints import positive
 from jaxem.families.family import Partition, as_table
 from jaxem.families.gaussian import Gaussian
-from jaxem.form import Form, Params, Statistics
+from jaxem.form import Form, Params, Shapes, Statistics
 from jaxem.latents.factors.factors import Factors, Regressions, times
 from jaxem.model import Model
 from jaxem.rows import Survey
@@ -56,6 +56,10 @@ class _FactorForm(Form):
 
     num_factors: int
     shared: bool
+
+    @property
+    def shapes(self) -> Shapes:
+        return {"mean": ("D",), "loadings": ("D", self.num_factors), "noise_variances": () if self.shared else ("D",)}
 
     def log_joint(self, params: Params, x: Array, z: Array) -> Array:
         """Return log p(x, z), with NaN entries of x left out."""

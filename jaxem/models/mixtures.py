@@ -10,7 +10,7 @@ from jax import Array
 from jaxem.constraints import Constraint, simplex
 from jaxem.families.family import Family, prior_strength
 from jaxem.families.gaussian import Gaussian
-from jaxem.form import Kernel, Params, Setting, Statistics, Summary, safe_log
+from jaxem.form import Kernel, Params, Setting, Shapes, Statistics, Summary, safe_log
 from jaxem.latents.discrete import Discrete
 from jaxem.model import Model
 from jaxem.models.components import Components, model_of
@@ -61,6 +61,11 @@ class Weighed(Components):
     @property
     def constraints(self) -> Mapping[str, Constraint]:
         return {"weights": simplex, **self.family.constraints}
+
+    @property
+    def shapes(self) -> Shapes | None:
+        own = super().shapes
+        return own and {"weights": ("K",), **own}
 
     def mixing(self, shares: Array, data: PyTree) -> Params:
         return {"weights": shares}

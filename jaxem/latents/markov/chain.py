@@ -85,10 +85,8 @@ class MarkovChain(Enumerated, Sequential):
         return self.num_states, self.num_states**2 * (2 * self.num_states + 40)
 
     def probe(self, subject: Subject, params: PyTree, row: PyTree) -> Array:
-        size, z = self.num_states, jnp.int32(0)
-        for name, shape in {"initial": (size,), "transitions": (size, size)}.items():
-            if name in self.constraints and (found := _entry(params, name).shape) != shape:
-                raise ValueError(f"The parameter {name!r} has shape {found}, but {size} states need shape {shape}.")
+        self._check_shapes(params)
+        z = jnp.int32(0)
         if self.log_initial is not None:
             scalar_from("log_initial", self.log_initial, params, row, z)
         if self.log_transition is not None:
@@ -209,7 +207,14 @@ class MarkovChain(Enumerated, Sequential):
     def simulate(self, params: PyTree, keys: Array, given: PyTree, emit: Any) -> tuple[PyTree, Array]:
         if emit is None:
             raise ValueError("model cannot be sampled: give it a sample hook, from (params, key, z) to one x.")
+        self._check_shapes(params)
         return future.simulate(lambda x: self.table(params, x), keys, given, emit, self.lags)
+
+    def _check_shapes(self, params: PyTree) -> None:
+        size = self.num_states
+        for name, shape in {"initial": (size,), "transitions": (size, size)}.items():
+            if name in self.constraints and (found := _entry(params, name).shape) != shape:
+                raise ValueError(f"The parameter {name!r} has shape {found}, but {size} states need shape {shape}.")
 
     def _trellis(self, subject: Subject, params: PyTree) -> Trellis:
         rows = subject.rows

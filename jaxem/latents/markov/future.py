@@ -30,12 +30,12 @@ def forecast(table: Table, state: Array, row: PyTree, future: PyTree, fill: Any,
         past = jnp.tensordot(ratio_or(joint, probabilities[None], 0).T, carry[1][:, :-1], 1)
         windows = jnp.concatenate([jnp.full_like(past[:, :1], jnp.nan), past], axis=1)
         filled = fill(with_outcomes(_repeated(x, size), windows), jnp.eye(size, dtype=state.dtype))
-        windows = windows.at[:, 0].set(outcomes(filled)[:, 0])
+        windows = windows.at[:, 0].set(filled[:, 0])
         return (probabilities, windows), (probabilities, jnp.tensordot(probabilities, windows[:, 0], 1))
 
     windows = _repeated(outcomes(row), size) if lags and fill else None
     states, expected = lax.scan(advance, (state, windows), future)[1]
-    return Forecast(states, outcomes(fill(future, states.T)) if fill and not lags else expected)
+    return Forecast(states, fill(future, states.T) if fill and not lags else expected)
 
 
 def simulate(table: Table, keys: Array, given: PyTree, emit: Any, lags: int) -> tuple[PyTree, Array]:
