@@ -172,6 +172,10 @@ class Latent:
         """Run the E-step. A stochastic latent gets its `previous` belief, or None at the start."""
         raise NotImplementedError
 
+    def unguarded(self) -> "Latent":
+        """Return a twin that is cheaper to differentiate, but whose evidence or derivatives may come out NaN."""
+        return self
+
     def footprint(self, rows: Rows) -> int:
         """Return about how many numbers the E-step holds for each of these rows."""
         return self.num_values

@@ -49,12 +49,14 @@ class MarkovChain(Enumerated, Sequential):
             `params["transitions"][z_prev, z]`. Parameters that these defaults read have a closed form.
         lags: how many earlier outcomes come with each, on a new leading axis, newest first.
         pseudo_counts: `(params)` to the count that a Dirichlet prior adds to each of those parameters' entries.
+        guarded: whether to fall back on logarithms where scaled probabilities lose something, and not to answer NaN.
     """
 
     log_initial: Callable[[Any, Any, Array], Array] | None = None
     log_transition: Callable[[Any, Any, Array, Array], Array] | None = None
     lags: int = field(default=0, kw_only=True)
     pseudo_counts: Callable[[Any], Array | float] | None = field(default=None, kw_only=True)
+    guarded: bool = field(default=True, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -120,6 +122,9 @@ class MarkovChain(Enumerated, Sequential):
         smoothed = self._smooth(subject, params)
         evidence = weighted(smoothed.log_evidence, subject.rows.row_weights).sum()
         return Inferred(evidence, smoothed.belief, marginals=smoothed.marginals)
+
+    def unguarded(self) -> "MarkovChain":
+        return dataclasses.replace(self, guarded=False)
 
     def pooled(self, belief: Any) -> Any:
         # A subclass may have wrapped the chain's belief in its own.
@@ -254,6 +259,9 @@ class MarkovChain(Enumerated, Sequential):
 
         if varies or trellis.emissions.size * self.num_states < 1 << 14:
             return run(LOGARITHMS)
+        if not self.guarded:
+            scaled = run(SCALED)
+            return scaled._replace(log_evidence=jnp.where(scaled.accurate, scaled.log_evidence, jnp.nan))
         careful = jax.jit(lambda: run(LOGARITHMS))
         guarded = without_derivatives(lambda: lax.while_loop(lambda s: ~s.accurate, lambda _: careful(), run(SCALED)))
         return differentiated_as(guarded, careful())
