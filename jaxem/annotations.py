@@ -2,9 +2,17 @@
 
 from typing import Any
 
+from jaxem.arrays import as_labels
 from jaxem.latents.discrete import Enumerated
 from jaxem.latents.latent import Sequential
 from jaxem.model import Model
+
+
+def checked_labels(model: Model, labels: Any, size: int) -> Any:
+    """Return one label a row, if there are any. Those of a chain name its states, and not the parts of these."""
+    if labels is None:
+        return None
+    return as_labels(labels, size, getattr(model.latent, "num_states", model.latent.num_values))
 
 
 def refuse_meaningless(model: Model, *, labels: Any, lengths: Any, groups: Any = None) -> None:

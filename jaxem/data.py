@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxem import sequences, trees
-from jaxem.annotations import refuse_meaningless
+from jaxem.annotations import checked_labels, refuse_meaningless
 from jaxem.arrays import (
     arithmetic_dtype,
     as_array,
@@ -23,7 +23,7 @@ from jaxem.latents.discrete import Discrete
 from jaxem.latents.latent import Sequential
 from jaxem.model import Model
 from jaxem.padding import Padding, can_pad, padded
-from jaxem.placement import Placement, checked_labels
+from jaxem.placement import Placement
 from jaxem.rows import Rows
 from jaxem.scale import files, spreading, streamed
 from jaxem.scale.sharded import Sharded, everywhere, find_shards

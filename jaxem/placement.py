@@ -1,9 +1,7 @@
 """The user's data as rows on the devices, and what it takes to answer in the shape that it came in."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jaxem.arrays import as_labels
-from jaxem.model import Model
 from jaxem.padding import Padding
 from jaxem.rows import Rows
 from jaxem.sequences import Packing
@@ -22,10 +20,3 @@ class Placement(NamedTuple):
     packing: Packing | None = None
     padding: Padding | None = None
     flat: bool = False
-
-
-def checked_labels(model: Model, labels: Any, size: int) -> Any:
-    """Return one label a row, if there are any. Those of a chain name its states, and not the parts of these."""
-    if labels is None:
-        return None
-    return as_labels(labels, size, getattr(model.latent, "num_states", model.latent.num_values))

@@ -234,9 +234,11 @@ class Sequential(Latent):
 
     Attributes:
         lags: how many earlier outcomes each row holds behind its own, on a new leading axis.
+        spreads: whether it joins cut lanes through `relay`, so that one sequence can lie on several devices.
     """
 
     lags = 0
+    spreads = False
 
     def lane_costs(self, data: PyTree) -> tuple[int, float]:
         """Return how many numbers a lane's state holds, and the flops a step that cutting a sequence adds."""

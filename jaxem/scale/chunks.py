@@ -7,12 +7,11 @@ import jax
 import numpy as np
 
 from jaxem import sequences, trees
-from jaxem.annotations import refuse_meaningless
+from jaxem.annotations import checked_labels, refuse_meaningless
 from jaxem.arrays import as_array, as_arrays, count_rows, shaped
 from jaxem.latents.latent import Sequential
 from jaxem.model import Model
 from jaxem.parts import leading
-from jaxem.placement import checked_labels
 from jaxem.scale.ahead import Ahead
 from jaxem.scale.stream import Chunk, Slices, Stream, unmapped
 from jaxem.trees import PyTree

@@ -43,9 +43,7 @@ def can_deal_lanes(packing: Packing, latent: Sequential, shards: Sharded) -> boo
     if not packing.is_in_order:
         return False
     return (
-        packing.extent.size > FEW_ROWS
-        and 1 < shards.count <= packing.shape[1]
-        and (getattr(latent, "spreads", False) or not packing.cut)
+        packing.extent.size > FEW_ROWS and 1 < shards.count <= packing.shape[1] and (latent.spreads or not packing.cut)
     )
 
 

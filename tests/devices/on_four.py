@@ -113,8 +113,69 @@ def test_nothing_of_each_row_or_unit_crosses(name):
     assert largest_crossing(step, data, weights) <= 2048
 
 
+def as_one_sequence(name):
+    case = tied.CASES[name]
+    return case._replace(beside={key: value for key, value in case.beside.items() if key == "labels"})
+
+
+def many_states(count=8):
+    """A chain that never forgets: its states go round a ring, and nearly all look alike."""
+    start = {"initial": np.arange(1, count + 1) / (count * (count + 1) / 2), "covariances": np.ones((count, 1))}
+    start |= {"transitions": np.roll(np.eye(count), 1, 1), "means": 0.01 * np.eye(count, 1)}
+    return tied.Case(jaxem.models.hmm(jaxem.families.Gaussian("diag"), count), start, X[:20_000, :1], {})
+
+
+def test_one_long_sequence_is_fitted_where_it_lies():
+    case, x = as_one_sequence("hmm"), spread(X[:, :1])
+    step = jax.jit(lambda x: case.call(jaxem.step, x))
+    assert largest_crossing(step, x) <= 2048
+    assert_close(step(x), case.call(jaxem.step, X[:, :1]))
+
+
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(("name", "shape"), [("hmm", (400, 50)), ("ssm", (400, 50))])
+@pytest.mark.parametrize("name", ["hmm", "covariates", "lags", "ssm", "system"])
+def test_one_long_sequence_has_the_same_start_and_fit(name):
+    case = as_one_sequence(name)
+    case = case if case.model.init is None else case._replace(start=None)
+    assert_close(case.call(tied.fitted, devices=4), case.call(tied.fitted), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("case", [as_one_sequence("hmm"), many_states()], ids=["hmm", "many states"])
+def test_answers_about_one_long_sequence(case):
+    x = jnp.asarray(case.data[: len(case.data) // 4 * 4], jnp.float32)
+    for function in (jaxem.log_likelihood, jaxem.posterior, jaxem.filtered, jaxem.predict, jaxem.pair_posterior):
+        assert_close(case.call(function, spread(x)), case.call(function, x), atol=1e-3)
+    assert_close(case.call(jaxem.forecast, spread(x), horizon=2), case.call(jaxem.forecast, x, horizon=2), atol=1e-3)
+
+
+@pytest.mark.exhaustive
+def test_draws_of_one_long_sequence_go_on_from_shard_to_shard():
+    case = many_states()
+    paths = np.asarray(case.call(jaxem.sample_posterior, spread(case.data), key=0, n=200))
+    assert (np.diff(paths, axis=0) % 8 == 1).all()
+    assert_close(np.bincount(paths[0], minlength=8) / 200, case.call(jaxem.posterior)[0], atol=0.1)
+
+
+@pytest.mark.exhaustive
+def test_derivatives_through_one_long_sequence():
+    case, x = as_one_sequence("hmm"), jnp.asarray(X[::5, :1])
+    slope = jax.jit(jax.grad(lambda x: case.call(jaxem.step, x)["transitions"][0, 1]))
+    assert_close(slope(spread(x)), slope(x), rtol=1e-3, atol=1e-8)
+
+
+@pytest.mark.exhaustive
+def test_what_happens_in_one_shard_reaches_the_others():
+    """A state that underflows in the first shard is the only one that can explain the last; then none can."""
+    model, x = jaxem.models.hmm(jaxem.families.Poisson(), 2), np.zeros((20_000, 1), np.float32)
+    params = {"initial": [0.5, 0.5], "transitions": np.eye(2), "rates": [[0.0], [0.02]]}
+    x[-1] = 1
+    assert_close(jaxem.posterior(model, params, spread(x)), np.tile([0.0, 1.0], (len(x), 1)), atol=1e-3)
+    assert np.isnan(jaxem.posterior(model, params | {"rates": np.zeros((2, 1))}, spread(x))).all()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("name", "shape"), [("hmm", (400, 50)), ("lags", (4, 8192)), ("ssm", (400, 50))])
 def test_traced_lengths(name, shape, rng):
     case, lengths = tied.CASES[name], np.r_[0, rng.integers(shape[1], size=shape[0] - 1)].astype(np.int32)
     x = np.where(np.arange(shape[1])[None] < lengths[:, None], np.resize(np.float32(case.data), shape), np.inf)[

@@ -52,6 +52,7 @@ class MarkovChain(Enumerated, Sequential):
         guarded: whether to fall back on logarithms where scaled probabilities lose something, and not to answer NaN.
     """
 
+    spreads = True
     log_initial: Callable[[Any, Any, Array], Array] | None = None
     log_transition: Callable[[Any, Any, Array, Array], Array] | None = None
     lags: int = field(default=0, kw_only=True)
@@ -231,7 +232,8 @@ class MarkovChain(Enumerated, Sequential):
         else:
             table, covariates = self.table(params, row).astype(rows.dtype), None
         emissions = self.emissions(subject, params)
-        return Trellis(emissions, _opens(rows), rows.row_weights.reshape(shape), table, covariates, rows.lanes.cut)
+        weights = rows.row_weights.reshape(shape)
+        return Trellis(emissions, _opens(rows), weights, table, covariates, rows.lanes.cut, rows.lanes.spread)
 
     def reads_x(self, params: PyTree, row: PyTree) -> bool:
         """Tell whether the table varies from step to step."""

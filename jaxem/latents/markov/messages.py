@@ -14,6 +14,7 @@ from jax import Array, lax
 from jaxem.latents.discrete import floored
 from jaxem.latents.markov.arithmetic import LOGARITHMS, OVERSTATED, SCALED, Logarithms, largest, slack
 from jaxem.reduction import compensated
+from jaxem.relay import in_all, prefixes, rolled
 from jaxem.tracing import differentiated_as, shortcut, written_out
 from jaxem.trees import PyTree
 
@@ -34,6 +35,7 @@ class Trellis(NamedTuple):
         weights: (L, C).
         table: (K + 1, K, 1), or a function from a step's `covariates` and `opens` to (K + 1, K, C).
         covariates: (L, C, ...), or None.
+        cut, spread: as in `Lanes`.
     """
 
     emissions: Array
@@ -42,6 +44,7 @@ class Trellis(NamedTuple):
     table: Array | Callable[[PyTree, Array], Array]
     covariates: PyTree
     cut: bool
+    spread: bool = False
 
     def tables(self, arithmetic: Logarithms) -> Callable[[PyTree, Array], tuple[Array, Array]]:
         """Return the function that gives a step's transitions, (K, K, C or 1), and its start, (K, C or 1)."""
@@ -124,8 +127,8 @@ def forward(arithmetic: Logarithms, trellis: Trellis, entering: Array | None = N
         ends, totals = arithmetic.normalized(raw)
         operators = Operator(arithmetic.log(ends), _rescaled(scales, arithmetic.log(totals)))
         # The first lane opens a sequence, so what came before it does not matter.
-        joined = prefixes(lambda a, b: _compose(arithmetic.in_logs, a, b), operators)
-        entering = arithmetic.encode(jnp.roll(joined.ends[:, :1], 1, axis=-1))
+        joined = prefixes(lambda a, b: _compose(arithmetic.in_logs, a, b), operators, trellis.spread)
+        entering = arithmetic.encode(rolled(joined.ends[:, :1], 1, trellis.spread))
     raw, (before, totals, tops) = _scan(advance, flat if entering is None else entering, steps)
     last, total = arithmetic.normalized(raw[:, 0])
     totals = jnp.concatenate([totals[1:, 0], total[None]])
@@ -143,7 +146,7 @@ def only_forward(arithmetic: Logarithms, trellis: Trellis) -> Forward:
         return forward(arithmetic, trellis)
 
     def sweep(last: Array) -> Forward:
-        return forward(arithmetic, trellis, jnp.roll(last, 1, axis=-1)[:, None])
+        return forward(arithmetic, trellis, rolled(last, 1, trellis.spread)[:, None])
 
     def joined() -> Forward:
         return forward(arithmetic, trellis)._replace(operators=None)
@@ -205,8 +208,8 @@ def backward(arithmetic: Logarithms, trellis: Trellis, ahead: Forward, *, keep_a
 
     future = blank = jnp.zeros_like(ahead.last)
     if ahead.operators is not None:
-        following = prefixes(lambda a, b: _compose(logs, a, b), ahead.operators, reverse=True).scales[0]
-        future = logs.balanced(arithmetic.log(ahead.last), jnp.roll(following, -1, axis=-1))
+        following = prefixes(lambda a, b: _compose(logs, a, b), ahead.operators, trellis.spread, reverse=True)
+        future = logs.balanced(arithmetic.log(ahead.last), rolled(following.scales[0], -1, trellis.spread))
     zeros = jnp.zeros((len(blank), len(blank)), blank.dtype), blank
     carry = ahead.last, arithmetic.encode(future), jnp.zeros_like(trellis.opens[0]), blank, (zeros, zeros)
     steps = (
@@ -220,32 +223,13 @@ def backward(arithmetic: Logarithms, trellis: Trellis, ahead: Forward, *, keep_a
     )
     (*_, worst, ((moves, starts), _)), (marginals, after) = _scan(smooth_step, carry, steps, reverse=True)
     accurate = (worst < 0.01 * jnp.finfo(worst.dtype).eps / slack(worst.dtype)).all() & jnp.isfinite(moves).all()
-    return Backward(marginals, jnp.concatenate([moves, starts.sum(1)[None]]), after, accurate)
+    return Backward(marginals, jnp.concatenate([moves, starts.sum(1)[None]]), after, in_all(accurate, trellis.spread))
 
 
 def sources(arithmetic: Logarithms, before: Array, opens: Array) -> Array:
     """Return the message, (K + 1, C), over the rows of a table."""
     start = jnp.where(opens[None], arithmetic.one, arithmetic.zero).astype(before.dtype)
     return jnp.concatenate([jnp.where(opens[None], arithmetic.zero, before), start])
-
-
-def prefixes(compose: Callable[[T, T], T], elements: T, reverse: bool = False) -> T:
-    """Compose each element of the last axis with all before it, or all after it, by repeated doubling.
-
-    `lax.associative_scan` does less work, but compiles `compose` anew for each of its levels.
-    """
-    count = jax.tree.leaves(elements)[0].shape[-1]
-    distances = jnp.arange(count)[::-1] if reverse else jnp.arange(count)
-
-    def double(own: T, shift: Array) -> tuple[T, None]:
-        other = jax.tree.map(lambda leaf: jnp.roll(leaf, -shift if reverse else shift, axis=-1), own)
-        joined = compose(own, other) if reverse else compose(other, own)
-        reaches = distances >= shift
-        return jax.tree.map(
-            lambda new, old: jnp.where(jnp.broadcast_to(reaches, new.shape), new, old), joined, own
-        ), None
-
-    return _scan(double, elements, 1 << jnp.arange((count - 1).bit_length()))[0]
 
 
 def _close(first: Array, second: Array) -> Array:

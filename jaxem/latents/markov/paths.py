@@ -6,7 +6,8 @@ from jax import Array, lax
 
 from jaxem.latents.discrete import first_maximum
 from jaxem.latents.markov.arithmetic import LOGARITHMS
-from jaxem.latents.markov.messages import MANY_STATES, Forward, Trellis, prefixes
+from jaxem.latents.markov.messages import MANY_STATES, Forward, Trellis
+from jaxem.relay import prefixes, rolled
 from jaxem.tracing import shortcut
 from jaxem.trees import PyTree
 
@@ -35,7 +36,7 @@ def trace_back(trellis: Trellis, ahead: Forward, key: Array | None) -> Array:
     def sweep(ends: Array) -> tuple[Array, Array]:
         """Return the ends, (1, C), that the lanes ask of those before them, and the path."""
         origins, path = lax.scan(lambda states, step: (back(states, step), states[0]), ends, steps, reverse=True)
-        return jnp.concatenate([origins[:, 1:], own_ends[:, -1:]], axis=1), path
+        return rolled(origins, -1, trellis.spread), path
 
     def follow(states: Array, step: PyTree) -> tuple[Array, None]:
         return jnp.take_along_axis(back(None, step), states, axis=0, mode="promise_in_bounds"), None
@@ -43,9 +44,12 @@ def trace_back(trellis: Trellis, ahead: Forward, key: Array | None) -> Array:
     def joined() -> Array:
         every = jnp.broadcast_to(jnp.arange(size, dtype=jnp.int32)[:, None], (size, count))
         origins = lax.scan(follow, every, steps, reverse=True)[0]
-        # Entry c takes the end of lane c + 1 to the end of lane c. The last lane's end is known.
-        maps = jnp.concatenate([origins[:, 1:], jnp.broadcast_to(own_ends[:, -1:], (size, 1))], axis=1)
-        return sweep(prefixes(lambda a, b: jnp.take_along_axis(a, b, axis=0), maps, reverse=True)[:1])[1]
+        # Entry c takes the end of lane c + 1 to the end of lane c. The first lane opens a sequence, so from any state
+        # it asks for the last lane's own end.
+        maps = rolled(origins, -1, trellis.spread)
+        return sweep(prefixes(lambda a, b: jnp.take_along_axis(a, b, axis=0), maps, trellis.spread, reverse=True)[:1])[
+            1
+        ]
 
     if not trellis.cut:
         return sweep(own_ends)[1]
