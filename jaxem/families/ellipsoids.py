@@ -55,6 +55,8 @@ class Whitened(NamedTuple):
 class Ellipsoids:
     """Normal distributions with means (K, D) and dense covariances (K, D, D), or (1, D, D) for all."""
 
+    is_round = False
+
     def __init__(self, means: Array, covariances: Array) -> None:
         self.means = means
         factors = linalg.factor(covariances)
@@ -203,6 +205,7 @@ class AlignedEllipsoids(Ellipsoids):
 
     def __init__(self, means: Array, covariances: Array) -> None:
         self.means = means
+        self.is_round = covariances.shape[1:] != means.shape[1:]
         self.covariances = self.variances = jnp.broadcast_to(covariances, means.shape)
         self.roots, self.inverses = jnp.sqrt(self.variances), lax.rsqrt(self.variances)
         self.precisions = 1 / self.variances

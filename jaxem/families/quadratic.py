@@ -25,7 +25,7 @@ def quadratic_kernel(normals: Ellipsoids, setting: Setting, refit: Refit) -> Ker
         return None
     alive = setting.offsets > 0.1 * IMPOSSIBLE
     centre = lax.stop_gradient(jax.nn.softmax(setting.offsets) @ normals.means)[None]
-    expansion = _aligned if aligned else _dense
+    expansion = _round if normals.is_round and not setting.gaps else _aligned if aligned else _dense
     natural, features, unpack = expansion(normals, normals.means - centre, setting)
 
     def block(x: Array) -> tuple[Array, Callable[[Posterior], Array]]:
@@ -68,6 +68,21 @@ def _dense(normals: Ellipsoids, means: Array, setting: Setting) -> Expansion:
         return lifted[rows] * lifted[columns]
 
     return natural, features, lambda averages: (averages[:, 1 : size + 1], averages[:, places[1:, 1:]])
+
+
+def _round(normals: Ellipsoids, means: Array, setting: Setting) -> Expansion:
+    """The features are 1, x and ‖x‖². The columns share the spread evenly, since only its total counts."""
+    size = means.shape[1]
+    natural, _, _ = _aligned(normals, means, setting)
+
+    def features(x: Array) -> Array:
+        return jnp.concatenate([jnp.ones_like(x[:1]), x, (x * x).sum(0, keepdims=True)])
+
+    def unpack(averages: Array) -> tuple[Array, Array]:
+        first = averages[:, 1:-1]
+        return first, first**2 + (averages[:, -1:] - (first**2).sum(1, keepdims=True)) / size
+
+    return natural[:, : size + 2], features, unpack
 
 
 def _aligned(normals: Ellipsoids, means: Array, setting: Setting) -> Expansion:
