@@ -3,6 +3,7 @@
 XLA fuses a written-out sum of sixteen terms into one vector loop, ten times faster than it reduces the whole array.
 """
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -10,8 +11,8 @@ _TERMS = 16
 
 
 def worthwhile(centres: Array) -> bool:
-    """Tell whether centres (K, D) are enough to pay for the padding to sixteen terms."""
-    return centres.size >= 128 and centres.shape[1] >= 6
+    """Tell whether centres (K, D) are enough to pay for the padding to sixteen terms. Only a CPU gains."""
+    return jax.default_backend() == "cpu" and centres.size >= 128 and centres.shape[1] >= 6
 
 
 def squared_distances(x: Array, centres: Array, scales: Array) -> Array:
