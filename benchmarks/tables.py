@@ -76,7 +76,7 @@ _GROWING = [
     ("ours.automatic", Task("norm", 200_000, 8, 8)),
     ("ours.adam", Task("cauchy", 50_000, 8, 8, steps=5)),
     ("own_hmm.textbook", chains.ChainTask("hmm", 100_000, 2, 4, batch=1)),
-    ("own_ssm.textbook", StateSpaceTask("ssm", 10_000, 8, 4, batch=1)),
+    ("own_ssm.textbook", StateSpaceTask("ssm", 20_000, 8, 4, batch=1)),
     ("own_factors.fit", Task("factors", 50_000, 50, 5)),
     ("own_items.fit", Task("items", 10_000, 20, 1)),
 ]

@@ -6,6 +6,7 @@ import numpy as np
 from jax.scipy.stats import logistic
 
 import jaxem
+from benchmarks.accelerator.works import Work
 from jaxem import families, models
 
 
@@ -49,6 +50,12 @@ def catalogue(size: int) -> dict[str, tuple[jaxem.Model, Any]]:
         "probabilistic PCA": (models.probabilistic_pca(1), reals),
     }
     return {name: (model, as_dtype(data, np.float32)) for name, (model, data) in entries.items()}
+
+
+def wide(size: int) -> dict[str, tuple[jaxem.Model, Any]]:
+    """Return models with enough components and columns for an accelerator's own ways. The data lie far from zero."""
+    works = [Work(kind, size, 20, 40) for kind in ("full", "diag", "spherical", "k-means", "HMM")]
+    return {f"{work.kind}, K = 40": (work.model(), work.simulate()[0] + np.float32(300)) for work in works}
 
 
 def _logistic(params: Any, x: Any) -> Any:

@@ -16,7 +16,7 @@ def gaussian(params: Params, x: Tensor) -> Params:
     natural, sums = _natural(params), 0
     natural[:, 0] += params["weights"].log()
     for block in x.split(_BLOCK // max(natural.shape)):
-        features = _features(block)
+        features = _features(block, params)
         sums = sums + torch.softmax(features @ natural.T, 1).T @ features
     return {"weights": sums[:, 0] / len(x), **_normals(sums, params)}
 
@@ -59,7 +59,7 @@ def hmm(params: Params, x: Tensor) -> Params:
     single = len(x) == 1
     if single:
         x = x.reshape(-1, math.gcd(x.shape[1], 128), x.shape[2])
-    features = _features(x.transpose(0, 1))
+    features = _features(x.transpose(0, 1), params)
     emissions = torch.softmax(features @ _natural(params).T, 2)
     predicted, future = initial.expand_as(emissions[0]), torch.ones_like(emissions[0])
     if single:
@@ -96,21 +96,24 @@ def _boundaries(initial: Tensor, transitions: Tensor, emissions: Tensor) -> tupl
     return predicted, torch.cat([behind[1:].sum(2), torch.ones_like(initial)[None]])
 
 
-def _features(x: Tensor) -> Tensor:
-    return torch.cat([torch.ones_like(x[..., :1]), x, x * x], -1)
+def _features(x: Tensor, params: Params) -> Tensor:
+    squares = torch.linalg.vector_norm(x, dim=-1, keepdim=True) ** 2 if params["covariances"].ndim == 1 else x * x
+    return torch.cat([torch.ones_like(x[..., :1]), x, squares], -1)
 
 
 def _natural(params: Params) -> Tensor:
     means = params["means"]
-    precisions = 1 / params["covariances"].reshape(len(means), -1).expand_as(means)
+    precisions = 1 / params["covariances"].reshape(len(means), -1)
     constants = 0.5 * (precisions.log() - precisions * means**2).sum(1, keepdim=True)
     return torch.cat([constants, precisions * means, -0.5 * precisions], 1)
 
 
 def _normals(sums: Tensor, params: Params) -> Params:
-    means, squares = (sums[:, 1:] / sums[:, :1]).chunk(2, 1)
-    variances = squares - means**2
-    return {"means": means, "covariances": variances.mean(1) if params["covariances"].ndim == 1 else variances}
+    size = params["means"].shape[1]
+    means, squares = (sums[:, 1:] / sums[:, :1]).tensor_split([size], 1)
+    if params["covariances"].ndim == 1:
+        return {"means": means, "covariances": (squares[:, 0] - (means**2).sum(1)) / size}
+    return {"means": means, "covariances": squares - means**2}
 
 
 def _normalized(values: Tensor) -> Tensor:
