@@ -69,7 +69,7 @@ def test_airquality_with_missing_values(reference):
     assert np.abs(errors).max() < 1e-4
 
 
-@pytest.mark.parametrize("covariance", sampled(COVARIANCES, ["full", "diag"]))
+@pytest.mark.parametrize("covariance", sampled(COVARIANCES, ["full", "diag", "spherical"]))
 def test_steps_on_the_fast_and_the_careful_kernel(covariance, rng):
     # Large enough for the fast kernel, which the widest separation and the distant start must leave.
     model, shape = gaussian_mixture(16, covariance), (16, 9)
