@@ -141,12 +141,27 @@ def test_one_long_sequence_has_the_same_start_and_fit(name):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("case", [as_one_sequence("hmm"), many_states()], ids=["hmm", "many states"])
+@pytest.mark.parametrize(
+    "case", [as_one_sequence("hmm"), many_states(), as_one_sequence("system")], ids=["hmm", "many states", "system"]
+)
 def test_answers_about_one_long_sequence(case):
     x = jnp.asarray(case.data[: len(case.data) // 4 * 4], jnp.float32)
     for function in (jaxem.log_likelihood, jaxem.posterior, jaxem.filtered, jaxem.predict, jaxem.pair_posterior):
         assert_close(case.call(function, spread(x)), case.call(function, x), atol=1e-3)
     assert_close(case.call(jaxem.forecast, spread(x), horizon=2), case.call(jaxem.forecast, x, horizon=2), atol=1e-3)
+
+
+@pytest.mark.exhaustive
+def test_a_long_linear_gaussian_sequence_that_begins_just_before_a_border(rng):
+    """It is long enough for its rows to share their gains, and far enough from zero to be centred."""
+    case = tied.CASES["ssm"]._replace(beside={"lengths": [34_990, 105_010], "weights": [1, 3]})
+    names = "initial_covariance", "dynamics_covariance", "emission_covariance", "emission"
+    start = {"initial_mean": [500, 500], "dynamics": [[0.5, 0.2], [-0.1, 0.6]], "dynamics_bias": [150, 250]}
+    start |= {"emission_bias": [0, 0]} | dict.fromkeys(names, np.eye(2))
+    x = np.float32(500 + rng.normal(size=(140_000, 2)) + rng.normal(size=(14_000, 2)).repeat(10, 0))
+    case = case._replace(model=jaxem.models.linear_gaussian_ssm(2), start=start, data=x)
+    assert largest_crossing(lambda x: case.call(jaxem.step, x), spread(x)) <= 4096
+    assert_close(case.call(jaxem.step, spread(x)), case.call(jaxem.step))
 
 
 @pytest.mark.exhaustive
@@ -175,7 +190,9 @@ def test_what_happens_in_one_shard_reaches_the_others():
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(("name", "shape"), [("hmm", (400, 50)), ("lags", (4, 8192)), ("ssm", (400, 50))])
+@pytest.mark.parametrize(
+    ("name", "shape"), [("hmm", (400, 50)), ("lags", (4, 8192)), ("ssm", (400, 50)), ("ssm", (4, 70_000))]
+)
 def test_traced_lengths(name, shape, rng):
     case, lengths = tied.CASES[name], np.r_[0, rng.integers(shape[1], size=shape[0] - 1)].astype(np.int32)
     x = np.where(np.arange(shape[1])[None] < lengths[:, None], np.resize(np.float32(case.data), shape), np.inf)[
