@@ -102,6 +102,13 @@ def test_states_share_the_height():
     assert 1 < ax.get_ylim()[0] < 2
 
 
+def test_states_draw_every_outcome_of_a_product():
+    model = models.hmm(families.Product({"x": families.Poisson(), "y": families.Poisson()}), 2)
+    params = {"initial": [0.5, 0.5], "transitions": np.full((2, 2), 0.5), "x.rates": [1, 6], "y.rates": [2, 3]}
+    data = {"x": [2, 3, 9, 4], "y": [1, 0, 5, 2]}
+    assert [list(line.get_ydata()) for line in plot.states(model, params, data).lines] == [data["x"], data["y"]]
+
+
 def test_path_has_a_band_of_two_deviations():
     # Each state is N(0, 1) by itself, and is seen through noise of variance 1, so its posterior is N(y / 2, 1 / 2).
     params = dict.fromkeys(["initial_mean", "dynamics", "dynamics_bias", "emission_bias"], 0.0)

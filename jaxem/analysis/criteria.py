@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxem.analysis.counting import num_parameters
+from jaxem.analysis.counting import count_dimensions
 from jaxem.engine import inference
 from jaxem.engine.arguments import require_model
 from jaxem.engine.intake import take_in
@@ -65,7 +65,7 @@ def score(criterion: str, model: Model, params: Params, data: Any, fixed: Any, a
     if unknown := sorted(annotations.keys() - {"weights", "labels", "lengths", "groups"}):
         raise TypeError(f"{criterion} got an unexpected keyword argument {unknown[0]!r}")
     taken = take_in(model, params, data, **annotations)
-    count = num_parameters(model, taken.params, fixed=fixed)
+    count = count_dimensions(model, taken.params, fixed)
     if criterion == "icl":
         fit = _expected_log_joint(model, taken.params, data, **annotations)
     else:

@@ -143,7 +143,7 @@ def probe_hooks(problem: Problem, params: Params) -> Probe:
     if remainder is not None:
         total += scalar_from("log_joint", remainder, params, row, jnp.zeros((), jnp.int32))
         if problem.model.init is None:
-            overrun = _overruns(lambda params, z: remainder(params, row, z), params, problem.model.latent.num_values)
+            overrun = overruns(lambda params, z: remainder(params, row, z), params, problem.model.latent.num_values)
     if log_prior is not None:
         total += scalar_from("log_prior", log_prior, params)
     if problem.is_enumerated and problem.model.statistics is not None and problem.model.maximize is not None:
@@ -160,8 +160,13 @@ def probe_hooks(problem: Problem, params: Params) -> Probe:
 
 
 def check_probe(model: Model, probe: Probe) -> None:
+    """Refuse what `probe_hooks` found."""
+    check_overruns(model, probe[1])
+
+
+def check_overruns(model: Model, found: dict[str, Array]) -> None:
     """Refuse a parameter that z indexes past its end, which JAX would silently clamp."""
-    for name, overrun in trees.values(probe[1]).items():
+    for name, overrun in trees.values(found).items():
         if not trees.is_traced(overrun) and overrun:
             raise ValueError(
                 f"The latent has {model.latent.num_values} values, but the parameter {name!r} has the wrong "
@@ -169,7 +174,7 @@ def check_probe(model: Model, probe: Probe) -> None:
             )
 
 
-def _overruns(score: Callable[[Params, Array], Array], params: Params, num_values: int) -> dict[str, Array]:
+def overruns(score: Callable[[Params, Array], Array], params: Params, num_values: int) -> dict[str, Array]:
     """Find the short leaves that the last z reads past the end of.
 
     The score then changes if such a leaf is lengthened with NaN, and not if with copies of its last entry.
@@ -188,8 +193,8 @@ def _overruns(score: Callable[[Params, Array], Array], params: Params, num_value
             longer = jnp.pad(leaf, widths, mode="edge"), jnp.pad(leaf, widths, constant_values=jnp.nan)
             try:
                 plain, copied, poisoned = (scores(i, each) for each in (leaf, *longer))
-            except (TypeError, ValueError):
-                continue  # Its length matters to the function, so that axis is not indexed by z.
+            except (TypeError, ValueError, LookupError):
+                continue  # Its length matters to the function, or a drawn row is not what the function reads.
             found["/".join(path)] = jnp.isclose(plain, copied).all() & jnp.isnan(poisoned[1])
     return found
 

@@ -14,16 +14,14 @@ from jaxem.arrays import as_array
 from jaxem.engine import arguments, intake
 from jaxem.engine.inference import Question, as_held, ask
 from jaxem.engine.intake import Intake
-from jaxem.form import Params
-from jaxem.latents.discrete import Enumerated
+from jaxem.form import Form, Params
 from jaxem.latents.latent import Forecast, Sequential
 from jaxem.model import Model
 from jaxem.parts import gather
-from jaxem.rows import outcomes, with_outcomes
 from jaxem.scale.entry import takes_any_data
 from jaxem.sequences import pick
 from jaxem.tracing import full_precision
-from jaxem.trees import PyTree
+from jaxem.trees import Path, PyTree
 
 
 @takes_any_data
@@ -64,8 +62,8 @@ def forecast(
 ) -> Forecast:
     """Return the states and the outcomes of the next `horizon` steps; of several sequences, on a new leading axis.
 
-    `given` holds the coming covariates of data that is a dict: its entries but "y", or just "x". Each has `horizon`
-    rows, after an axis for the sequences if they differ.
+    `given` holds the coming covariates of data that is a dict: its entries but "y", or just "x"; for a product,
+    those of its parts by name. Each has `horizon` rows, after an axis for the sequences if they differ.
     """
     arguments.require_count("horizon", horizon, least=1, most=2**31 - 1)
     taken = _take_in(model, params, data, labels, lengths)
@@ -76,9 +74,7 @@ def forecast(
     ends = taken.packing.places(np.arange(len(extent.lengths)), extent.lengths - 1)
     states = pick(ask(Question("filtered"), taken), ends)
     last = pick(rows.data, ends) if rows.layout is None else _gather(rows, ends).data
-    nested = _only_seems_to_have_covariates(model, taken.params, last)
-    last = {"y": last} if nested else last
-    ahead = _look_ahead(model, taken.params, states, last, _covariates(given, last, horizon), horizon, nested)
+    ahead = _look_ahead(model, taken.params, states, last, _covariates(model, given, last, horizon), horizon)
     return jax.tree.map(lambda leaf: leaf[0], ahead) if extent.kind == "single" else ahead
 
 
@@ -92,44 +88,32 @@ def _take_in(model: Model, params: Params, data: Any, labels: Any, lengths: Any)
     return intake.take_in(model, params, data, labels=labels, lengths=lengths)
 
 
-def _only_seems_to_have_covariates(model: Model, params: Params, rows: PyTree) -> bool:
-    """Tell whether "y" is but one of the outcomes, as a part of a product is. A form hands covariates back unfilled."""
-    form = model.form
-    unfilled: list[str] = []
-    if outcomes(rows) is rows or form is None or not isinstance(model.latent, Enumerated):
-        return False
-
-    def fill(params: Params, rows: PyTree) -> None:
-        probabilities = jnp.ones((model.latent.num_values, len(jax.tree.leaves(rows)[0])))
-        unfilled.extend(
-            name for name, value in form.fill(params, rows, probabilities, 0).items() if value is rows[name]
-        )
-
-    jax.eval_shape(fill, params, rows)
-    return not unfilled
-
-
-def _covariates(given: Any, last: PyTree, horizon: int) -> dict[str, Any]:
-    """Return the coming covariates, each (S, horizon, ...)."""
-    needed = [] if outcomes(last) is last else sorted(set(last) - {"y"})
-    given = given if isinstance(given, Mapping) else {} if given is None else {"x": given}
-    if sorted(given) != needed:
-        raise ValueError(f"given must hold the coming values of the covariates {needed}, but it has {sorted(given)}.")
+def _covariates(model: Model, given: Any, last: PyTree, horizon: int) -> dict[Path, Array]:
+    """Return the coming values of the leaves that are not outcomes, each (S, horizon, ...)."""
+    leaves = trees.by_path(last)
+    places = jax.tree.unflatten(jax.tree.structure(last), range(len(leaves)))
+    explained = jax.tree.leaves((model.form or Form()).outcomes(places))
+    needed = [path for place, path in enumerate(leaves) if place not in explained]
+    named = trees.by_path(given, is_leaf=lambda node: node is not None and not isinstance(node, Mapping))
+    given = {(*path, "x") if (*path, "x") in needed or not path else path: value for path, value in named.items()}
+    if given.keys() != set(needed):
+        wanted, held = (sorted(map("/".join, paths)) for paths in (needed, given))
+        raise ValueError(f"given must hold the coming values of the covariates {wanted}, but it has {held}.")
     found = {}
-    for name in needed:
-        array, (count, *shape) = as_array(given[name], f"given[{name!r}]"), last[name].shape
-        leads = [(horizon,), (count, horizon)]
+    for path in needed:
+        name, (count, *shape) = trees.name("given", path), leaves[path].shape
+        array, leads = as_array(given[path], name), [(horizon,), (count, horizon)]
         if not any(array.shape[: len(lead)] == lead and array.size == np.prod([*lead, *shape]) for lead in leads):
-            raise ValueError(f"given[{name!r}] must have shape {(horizon, *shape)}, but it has {array.shape}.")
-        array = jnp.asarray(array, last[name].dtype).reshape(-1, horizon, *shape)
-        found[name] = jnp.broadcast_to(array, (count, horizon, *shape))
+            raise ValueError(f"{name} must have shape {(horizon, *shape)}, but it has {array.shape}.")
+        array = jnp.asarray(array, leaves[path].dtype).reshape(-1, horizon, *shape)
+        found[path] = jnp.broadcast_to(array, (count, horizon, *shape))
     return found
 
 
-@functools.partial(jax.jit, static_argnums=(0, 5, 6))
+@functools.partial(jax.jit, static_argnums=(0, 5))
 @full_precision
 def _look_ahead(
-    model: Model, params: Params, states: PyTree, last: PyTree, covariates: dict[str, Array], horizon: int, nested: bool
+    model: Model, params: Params, states: PyTree, last: PyTree, covariates: dict[Path, Array], horizon: int
 ) -> Forecast:
     latent, form = model.latent, model.form
     assert isinstance(latent, Sequential)
@@ -137,12 +121,11 @@ def _look_ahead(
     def fill(rows: PyTree, probabilities: Array) -> PyTree:
         assert form is not None
         gaps = sum(leaf[0].size for leaf in jax.tree.leaves(rows))
-        filled = form.fill(params, rows["y"] if nested else rows, probabilities, gaps)
-        return filled if nested else outcomes(filled)
+        return form.outcomes(form.fill(params, rows, probabilities, gaps))
 
-    def one(state: PyTree, row: PyTree, covariates: dict[str, Array]) -> Forecast:
-        unknown = jax.tree.map(lambda leaf: (leaf * jnp.nan)[None].repeat(horizon, 0), outcomes(row))
-        future = with_outcomes(row, unknown)
-        return latent.forecast(params, state, row, future | covariates if covariates else future, form and fill)
+    def one(state: PyTree, row: PyTree, covariates: dict[Path, Array]) -> Forecast:
+        unknown = {path: (leaf * jnp.nan)[None].repeat(horizon, 0) for path, leaf in trees.by_path(row).items()}
+        future = jax.tree.unflatten(jax.tree.structure(row), (unknown | covariates).values())
+        return latent.forecast(params, state, row, future, form and fill)
 
     return jax.vmap(one)(states, last, covariates)

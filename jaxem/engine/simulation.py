@@ -10,12 +10,15 @@ from jax import Array, lax
 
 from jaxem import trees
 from jaxem.arrays import arithmetic_dtype, as_array, converted
-from jaxem.engine import arguments
+from jaxem.engine import arguments, checks
 from jaxem.engine.compiling import compiled
 from jaxem.engine.inference import check_constraints
+from jaxem.engine.shapes import take_params
 from jaxem.form import Params
+from jaxem.latents.discrete import Enumerated
 from jaxem.latents.latent import Sequential
 from jaxem.model import Model, accepts, call_hook
+from jaxem.rows import outcomes, with_outcomes
 from jaxem.trees import PyTree
 
 # The numbers in a block's widest array: few enough for a CPU's cache, and the most on any device.
@@ -46,7 +49,7 @@ def sample(
         if any(shape[:1] != (n,) for shape in shapes):
             raise ValueError(f"given must have one row for each of the n={n} draws, but has shapes {shapes}.")
     arguments.require_count("n", n, least=0, most=2**31 - 1)
-    params = arguments.as_params(params, "params")
+    params = take_params(model, params)
     if model.init is not None:
         # As in a fit, a model with a start of its own has no integer parameters.
         dtype = arithmetic_dtype(jax.tree.leaves(params))
@@ -55,9 +58,25 @@ def sample(
     key = arguments.as_key(key)
     # JAX may read a NumPy array in place after this call has returned, when the user is free to change it.
     params, given = jax.tree.map(lambda leaf: leaf if isinstance(leaf, Array) else leaf.copy(), (params, given))
-    # Under an outer jit, even a constant is traced.
-    eager = not trees.is_traced((params, key, given, jnp.negative(0)))
-    return compiled(_sample, 0, 3, outermost=eager, hot=True)(model, params, key, n, given)
+    drawn, overruns = compiled(_probed_sample, 0, 3, outermost=True, hot=True)(model, params, key, n, given)
+    checks.check_overruns(model, overruns)
+    return drawn
+
+
+def _probed_sample(
+    model: Model, params: Params, key: Array, n: int, given: PyTree
+) -> tuple[tuple[PyTree, Array], dict[str, Array]]:
+    """Where no shapes are declared, try `log_joint` on the first draw, as a fit does on a row of its data."""
+    try:
+        drawn = _sample(model, params, key, n, given)
+    except KeyError as error:
+        raise ValueError(f"params or given lacks {error}, which the model looks up.") from error
+    if not n or (model.form and model.form.shapes) or not isinstance(model.latent, Enumerated):
+        return drawn, {}
+    row = jax.tree.map(lambda leaf: leaf[0], drawn[0])
+    if lags := getattr(model.latent, "lags", 0):
+        row = with_outcomes(row, jax.tree.map(lambda leaf: leaf[None].repeat(lags + 1, 0), outcomes(row)))
+    return drawn, checks.overruns(lambda params, z: model.log_joint(params, row, z), params, model.latent.num_values)
 
 
 def _sample(model: Model, params: Params, key: Array, n: int, given: PyTree) -> tuple[PyTree, Array]:

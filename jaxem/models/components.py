@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxem.constraints import Constraint, positive
 from jaxem.families.family import PRIOR_STRENGTH, Family, Partition
-from jaxem.form import Form, Kernel, Params, Setting, Statistics, Summary
+from jaxem.form import Form, Kernel, Params, Setting, Shapes, Statistics, Summary
 from jaxem.latents.discrete import Discrete, LogJoint
 from jaxem.latents.latent import Latent
 from jaxem.model import Model
@@ -21,10 +21,40 @@ from jaxem.trees import PyTree
 
 
 @dataclass(frozen=True)
-class Components(Form):
-    """A family's form, with a start. A subclass says how likely each component is."""
+class Wrapper(Form):
+    """A form around a family, to which it leaves the hooks that read no data."""
 
     family: Family
+
+    @property
+    def constraints(self) -> Mapping[str, Constraint]:
+        """The constraints of the parameters that have one."""
+        return self.family.constraints
+
+    @property
+    def shapes(self) -> Shapes | None:
+        return self.family.shapes
+
+    def penalty(self, params: Params, summary: Summary) -> Array | None:
+        return self.family.penalty(params, summary)
+
+    def log_prior(self, params: Params, summary: Summary) -> Array | float:
+        return self.family.log_prior(params, summary)
+
+    def q(self, params: Params, stats: Statistics) -> Array | float:
+        return self.family.q(params, stats)
+
+    def maximize(self, params: Params, stats: Statistics, summary: Summary, held: frozenset[str]) -> Params:
+        return self.family.maximize(params, stats, summary, held)
+
+    def collapsed(self, params: Params, summary: Summary) -> Array | bool:
+        return self.family.collapsed(params, summary)
+
+
+@dataclass(frozen=True)
+class Components(Wrapper):
+    """A family's form, with a start. A subclass says how likely each component is."""
+
     num_components: int
     prior: bool
 
@@ -37,9 +67,9 @@ class Components(Form):
             )
 
     @property
-    def constraints(self) -> Mapping[str, Constraint]:
-        """The constraints of the parameters that have one."""
-        return self.family.constraints
+    def shapes(self) -> Shapes | None:
+        own = super().shapes
+        return own and {**own, **({PRIOR_STRENGTH: ()} if self.prior else {})}
 
     def mixing(self, shares: Array, data: PyTree) -> Params:
         """Return the start of the parameters that choose a component, given the share of the rows, (K,), of each."""
@@ -104,15 +134,12 @@ class Components(Form):
     def log_prior(self, params: Params, summary: Summary) -> Array | float:
         return self.family.log_prior(params, summary) if self.prior else 0.0
 
-    def q(self, params: Params, stats: Statistics) -> Array | float:
-        return self.family.q(params, stats)
-
-    def maximize(self, params: Params, stats: Statistics, summary: Summary, held: frozenset[str]) -> Params:
-        return self.family.maximize(params, stats, summary, held)
-
     @property
     def remainder(self) -> LogJoint | None:
         return self.family.remainder
+
+    def outcomes(self, data: PyTree) -> PyTree:
+        return self.family.outcomes(data)
 
     def base(self, x: PyTree) -> Array | None:
         return self.family.base(x)
@@ -125,12 +152,6 @@ class Components(Form):
 
     def translate(self, params: Params, shift: PyTree) -> Params:
         return self.family.translate(params, shift)
-
-    def penalty(self, params: Params, summary: Summary) -> Array | None:
-        return self.family.penalty(params, summary)
-
-    def collapsed(self, params: Params, summary: Summary) -> Array | bool:
-        return self.family.collapsed(params, summary)
 
     def fill(self, params: Params, x: PyTree, probabilities: Array, gaps: int) -> PyTree:
         return self.family.fill(params, x, probabilities, gaps)

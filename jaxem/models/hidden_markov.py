@@ -13,7 +13,7 @@ from jax import Array, lax
 from jaxem import trees
 from jaxem.engine.stretches import Stretches
 from jaxem.families.family import Family, Partition, prior_strength
-from jaxem.form import Params, Setting, Summary
+from jaxem.form import Params, Setting, Shapes, Summary
 from jaxem.latents.discrete import Discrete
 from jaxem.latents.markov.chain import MarkovChain
 from jaxem.latents.markov.nested import NestedChain
@@ -75,6 +75,14 @@ class States(Components):
     """The emissions of a hidden Markov model, with `num_parts` components to a state."""
 
     num_parts: int
+
+    @property
+    def shapes(self) -> Shapes | None:
+        size, own = self.num_components // self.num_parts, super().shapes
+        driven = isinstance(self.family, driving.Driven)
+        chain = driving.transition_shapes(size) if driven else {"transitions": (size, size)}
+        weights = {"weights": (size, self.num_parts)} if self.num_parts > 1 else {}
+        return own and {"initial": (size,), **chain, **weights, **own}
 
     def start(  # type: ignore[override]
         self,

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxem import linalg
 from jaxem.engine.arguments import require_count
 from jaxem.families.family import first_offence
-from jaxem.form import Form, Params, Statistics
+from jaxem.form import Form, Params, Shapes, Statistics
 from jaxem.latents.kalman import LinearGaussian
 from jaxem.latents.kalman.algebra import eliminate, padded
 from jaxem.latents.kalman.moments import Moments
@@ -95,6 +95,15 @@ class StateSpace(Form):
     """
 
     num_states: int
+
+    @property
+    def shapes(self) -> Shapes:
+        def of_regression(names: tuple[str | None, ...], rows: Any) -> Shapes:
+            shapes = (rows, self.num_states), (rows, "P?"), (rows,), (rows, rows)
+            return {name: shapes[i] for i, name in enumerate(names) if name}
+
+        initial, dynamics, emission = map(of_regression, NAMES, (self.num_states, self.num_states, "D"))
+        return {**initial, **dynamics, **emission}
 
     def log_joint(self, params: Params, x: PyTree, z: Array) -> Array:
         """Return one step's emission term."""

@@ -10,7 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Ellipse
 
 from jaxem.engine import inference
-from jaxem.engine.arguments import as_params, require_model
+from jaxem.engine.arguments import require_model
+from jaxem.engine.shapes import take_params
 from jaxem.families.gaussian import Gaussian
 from jaxem.form import Params
 from jaxem.latents.discrete import Discrete
@@ -100,9 +101,7 @@ def _view(model: Model, params: Params, data: Any, weights: Any) -> _View:
     if weights.shape != (len(values),) or not (weights >= 0).all() or not weights.any():
         raise ValueError(f"weights must be {len(values)} numbers that are not negative, and not all zero.")
     masses = np.nan_to_num(np.asarray(inference.posterior(model, params, data), float)) * weights[:, None]
-    return _View(
-        model, as_params(params, "params"), values[weights > 0], names, masses[weights > 0], np.shape(data)[1:]
-    )
+    return _View(model, take_params(model, params), values[weights > 0], names, masses[weights > 0], np.shape(data)[1:])
 
 
 def _histogram(ax: Axes, view: _View, column: int) -> None:

@@ -1,5 +1,6 @@
 """Pictures of one sequence with its hidden states."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -7,12 +8,11 @@ from matplotlib.axes import Axes
 
 from jaxem.engine import inference
 from jaxem.engine.arguments import require_model
-from jaxem.form import Params
+from jaxem.form import Form, Params
 from jaxem.latents.discrete import Enumerated
 from jaxem.latents.latent import Sequential
 from jaxem.model import Model
 from jaxem.plot.canvas import INK, Column, as_columns, axes_or_new, colours, positions, with_legend
-from jaxem.rows import outcomes
 
 
 def states(model: Model, params: Params, data: Any, *, ax: Axes | None = None) -> Axes:
@@ -58,4 +58,13 @@ def _one_sequence(model: Model, params: Params, data: Any, *, discrete: bool) ->
     posterior = inference.posterior(model, params, data)
     if isinstance(posterior, list) or np.ndim(posterior if discrete else posterior.mean) != 2:
         raise ValueError("data must be one sequence, not a list or a batch. Draw them one at a time.")
-    return *as_columns(outcomes(data)), posterior
+    return *_side_by_side((model.form or Form()).outcomes(data)), posterior
+
+
+def _side_by_side(outcomes: Any) -> tuple[np.ndarray, list[str]]:
+    """Return `as_columns`, also of a dict, whose keys lead the names."""
+    if not isinstance(outcomes, Mapping):
+        return as_columns(outcomes)
+    tables = {key: _side_by_side(part) for key, part in outcomes.items()}
+    names = [f"{key} {name}" if len(own) > 1 else str(key) for key, (_, own) in tables.items() for name in own]
+    return np.hstack([values for values, _ in tables.values()]), names

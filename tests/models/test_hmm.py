@@ -212,6 +212,20 @@ def test_a_part_named_y_is_forecast_with_the_others(rng):
     assert_close(ahead.observations, {name: ahead.states @ params[f"{name}.rates"] for name in "xy"})
 
 
+@pytest.mark.exhaustive
+def test_a_forecast_needs_the_covariates_of_a_part(rng):
+    model = hmm(families.Product({"sales": families.LinearRegression(), "y": families.Poisson()}), 2)
+    line = {"sales.coefficients": [[2.0], [-1.0]], "sales.intercepts": [0.0, 1.0], "sales.variances": [1.0, 1.0]}
+    params, x = {**CHAIN, **line, "y.rates": [2.0, 9.0]}, np.array([1.0, 5.0, -3.0])
+    data = {"sales": {"x": rng.normal(size=20), "y": rng.normal(size=20)}, "y": rng.poisson(5, 20)}
+    for given in (x, {"x": x}):
+        states, expected = jaxem.forecast(model, params, data, 3, given={"sales": given})
+        assert_close(expected["sales"], (states * np.c_[2 * x, 1 - x]).sum(1))
+        assert_close(expected["y"][:, 0], states @ np.array([2, 9]))
+    with pytest.raises(ValueError, match=r"covariates \['sales/x'\]"):
+        jaxem.forecast(model, params, data, 3)
+
+
 def test_mixture_emissions(rng):
     model = hmm(families.Gaussian("diag"), 2, mixture=2)
     truth = {**CHAIN, "weights": np.array([[0.3, 0.7], [0.5, 0.5]])}
