@@ -23,11 +23,12 @@ from jaxem.trees import is_traced, select
 
 
 class Bend(NamedTuple):
-    """Minus the Hessian times some directions, as rows; the gradient; and the floor's share of the gradient."""
+    """Minus the Hessian times some directions, as rows; the gradient; the floor's share of it; and the objective."""
 
     products: Array
     gradient: Array
     support: Array
+    objective: Array
 
 
 class Landscape:
@@ -39,6 +40,8 @@ class Landscape:
         self.problem = derived.with_data_of(problem)
         self.eager = not is_traced((self.problem, self.params, probe))
         self._inset: Array | np.bool_ = np.False_
+        self._unguarded = dataclasses.replace(problem.model, latent=problem.model.latent.unguarded())
+        self._hurries = self.eager and self._unguarded != problem.model
 
     def first_bend(self, position: Array, directions: Array, count: Array) -> Bend:
         """Like `bend`. If that is not finite, this and all later ones move entries on a boundary just inside it.
@@ -54,7 +57,13 @@ class Landscape:
     def bend(self, position: Array, directions: Array, count: Array) -> Bend:
         """Differentiate along the first `count` rows of `directions`. Later products may be left at zero."""
         run = compiled(_bend, outermost=self.eager, hot=self.problem.is_large)
-        return run(self.problem, self.params, position, directions, count, self._inset)
+        arguments = self.params, position, directions, count, self._inset
+        if self._hurries:
+            found = run(dataclasses.replace(self.problem, model=self._unguarded), *arguments)
+            if all(np.isfinite(part).all() for part in found):
+                return found
+            self._hurries = False
+        return run(self.problem, *arguments)
 
     def complete_information(self, position: Array, directions: Array) -> Array:
         """Estimate what the curvature along each of the `directions` would be if z were observed."""
@@ -85,16 +94,16 @@ def _just_inside(problem: Problem, params: Params, wanted: Array) -> Params:
 def _bend(problem: Problem, anchor: Params, position: Array, directions: Array, count: Array, inset: Array) -> Bend:
     chart, rows = Chart(problem.space, anchor, problem.rows.dtype), problem.rows
 
-    def slopes(position: Array) -> tuple[Array, Array]:
+    def slopes(position: Array) -> tuple[Array, tuple[Array, Array]]:
         params = _just_inside(problem, chart.params(position), inset)
         expectation = expect(problem, params, settled=True)
         shares = expectation.stats.counts / problem.survey.total
         support = jax.grad(lambda position: shares @ offsets_of(problem, chart.params(position)))(position)
-        return chart.pull_back(position, q_gradient(problem, params, expectation)), support
+        return chart.pull_back(position, q_gradient(problem, params, expectation)), (support, expectation.objective)
 
     def along(direction: Array) -> Bend:
-        gradient, change, support = jax.jvp(slopes, (position,), (direction,), has_aux=True)
-        return Bend(-change, gradient, support)
+        gradient, change, others = jax.jvp(slopes, (position,), (direction,), has_aux=True)
+        return Bend(-change, gradient, *others)
 
     # A latent that ties rows together holds numbers for all of them, and again for each direction.
     held = rows.size * (rows.num_columns + problem.model.latent.num_values) + position.size
@@ -102,10 +111,10 @@ def _bend(problem: Problem, anchor: Params, position: Array, directions: Array, 
 
     def visit(index: Array, found: Bend) -> Bend:
         batch = lax.dynamic_slice_in_dim(directions, index * size, size)
-        new = jax.vmap(along, out_axes=Bend(0, None, None))(batch)  # type: ignore[arg-type]
+        new = jax.vmap(along, out_axes=Bend(0, None, None, None))(batch)  # type: ignore[arg-type]
         return new._replace(products=lax.dynamic_update_slice_in_dim(found.products, new.products, index * size, 0))
 
-    blank = Bend(jnp.zeros_like(directions), jnp.zeros_like(position), jnp.zeros_like(position))
+    blank = Bend(*map(jnp.zeros_like, (directions, position, position, problem.survey.total)))
     return lax.fori_loop(0, -(-count // size), visit, blank)
 
 

@@ -9,6 +9,7 @@ from scipy import optimize, special, stats
 import jaxem
 from jaxem import constraints
 from tests import helpers
+from tests.chains import sticky
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
 
@@ -164,3 +165,27 @@ def test_a_rate_of_exactly_zero_spoils_no_other_error():
         errors = jaxem.standard_errors(model, params, x, weights=counts)
     desired = np.sqrt(np.diag(inverse_hessian(total, best, 1e-4)))
     np.testing.assert_allclose([errors["weights"][0], *errors["rates"]], [desired[0], np.nan, desired[1]], rtol=1e-3)
+
+
+@pytest.mark.parametrize("outlier", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+def test_a_long_chain(rng, outlier):
+    """A first step that fits only a state in which no sequence begins is too much for scaled probabilities."""
+    model = jaxem.models.hmm(jaxem.families.Poisson(), 2)
+    states = np.array([sticky(rng, 100, stay=0.9) for _ in range(50)])
+    x = rng.poisson(2 + 3 * (states != states[:, :1])).astype(float)
+    x[0, 0] += 150 * outlier
+
+    def total(point):
+        moves = np.log([[point[2], 1 - point[2]], [point[3], 1 - point[3]]])
+        scores = stats.poisson.logpmf(x.T[:, :, None], point[:2])
+        forward = scores[0] + [0, -np.inf]
+        for step in scores[1:]:
+            forward = np.logaddexp.reduce(forward[:, :, None] + moves, axis=1) + step
+        return special.logsumexp(forward, axis=1).sum()
+
+    limits = [(1, 3), (4, 6), (0.5, 0.99), (0.01, 0.5)]
+    best = optimize.minimize(lambda point: -total(point), [2, 5, 0.9, 0.1], bounds=limits, tol=1e-12).x
+    params = {"initial": [1.0, 0.0], "transitions": np.c_[best[2:], 1 - best[2:]], "rates": best[:2]}
+    errors = jaxem.standard_errors(model, params, x[..., None], fixed="initial")
+    desired = np.sqrt(np.diag(inverse_hessian(total, best, 1e-4)))
+    np.testing.assert_allclose(np.r_[errors["rates"][:, 0], errors["transitions"][:, 0]], desired, rtol=1e-3)
