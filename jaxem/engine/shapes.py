@@ -1,5 +1,6 @@
 """The names and the shapes that a model's parameters must have."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,6 +30,11 @@ def take_params(model: Model, params: Any) -> Params:
         if all(size in present for size in shape if str(size).endswith("?"))
     }
     return conform(given, wanted, "params")
+
+
+def shapes_of(params: Params) -> dict[Path, Shape]:
+    """Return the shapes of these parameters, for `conform`."""
+    return {path: leaf.shape for path, leaf in trees.by_path(params).items()}
 
 
 def conform(given: Params, wanted: Mapping[Path, Shape], argument: str, *, partial: bool = False) -> Params:
@@ -63,8 +69,13 @@ def _reshaped(leaf: Any, pattern: Shape, name: str, sizes: dict[str, tuple[int, 
     found = dict(zip(axes, leaf.shape, strict=True)) if len(axes) == leaf.ndim else {}
     sizes |= {size: (found.get(size, 1), name) for size in pattern if isinstance(size, str)}
     shape = tuple(sizes[size][0] if isinstance(size, str) else size for size in pattern)
-    if leaf.shape not in (shape, tuple(size for size in shape if size != 1)):
+    if not _lacks_only_ones(leaf.shape, shape):
         needed = str(pattern).replace("'", "").replace("?", "")
         beside = f" beside {' and '.join(sources)}" if sources else ""
         raise ValueError(f"{name} has shape {leaf.shape}, but it must have shape {needed}{beside}.")
     return leaf if leaf.shape == shape else leaf.reshape(shape)
+
+
+def _lacks_only_ones(found: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    remaining = iter(shape)
+    return math.prod(found) == math.prod(shape) and all(size in remaining for size in found)
