@@ -18,6 +18,7 @@ class Bernoulli(Binomial):
     """
 
     num_trials: int = field(default=1, init=False, repr=False)
+    shapes = Binomial.shapes
 
     @property
     def requirement(self) -> str:

@@ -88,6 +88,12 @@ class Family(Form):
     passed the whole model's dict, and returns only its own entries.
     """
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # A subclass may have other parameters than its parent, so it does not inherit their shapes.
+        if "shapes" not in vars(cls):
+            cls.shapes = Form.shapes  # type: ignore[method-assign]
+
     @property
     def constraints(self) -> Mapping[str, Constraint]:
         """The constraints of the parameters that have one."""

@@ -22,6 +22,8 @@ class LogisticRegression(Regression):
     a pseudo-row (less in float64), and a component that only this holds back is reported as collapsed.
     """
 
+    shapes = Regression.shapes
+
     @property
     def remainder(self) -> LogJoint:
         return _score

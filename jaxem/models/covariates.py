@@ -48,6 +48,8 @@ def _covariates(params: Params, row: PyTree) -> Array:
 class Driven(Wrapper, Family):
     """A family on data that has covariates too. Only a regression reads them."""
 
+    shapes = Wrapper.shapes
+
     def _own(self, data: PyTree) -> PyTree:
         return data if isinstance(self.family, Regression) else data["y"]
 

@@ -90,6 +90,19 @@ def test_axes_of_length_one_may_be_left_out(unoptimized):
     assert jaxem.num_parameters(model, params) == 5
 
 
+def test_a_subclass_may_have_other_parameters(unoptimized):
+    class Shifted(families.Bernoulli):
+        def sample(self, params, key, z, given):
+            return params["shift"] + super().sample(params, key, z, given)
+
+    model, params = models.mixture(Shifted(), 2), {"weights": [0.5, 0.5], "probs": [[0.0], [1.0]], "shift": 5.0}
+    x, z = jaxem.sample(model, params, 0, 20)
+    assert_close(x[:, 0], 5.0 + z)
+    assert jaxem.num_parameters(model, params) == 4
+    with pytest.raises(ValueError, match="'probs' has the wrong shape"):
+        jaxem.sample(model, params | {"probs": [[0.5]], "shift": 0.0}, 0, 20)
+
+
 def test_a_users_parameter_that_is_too_short_is_refused(unoptimized):
     def emit(params, key, z):
         return params["means"][z] + jax.random.normal(key)
