@@ -117,6 +117,9 @@ class Driven(Wrapper, Family):
     def start(self, partition: Partition, given: Params, summary: Summary) -> dict[str, Array]:
         return self.family.start(partition._replace(data=self._own(partition.data)), given, summary)
 
+    def embed(self, data: PyTree, weights: Array) -> Array:
+        return self.family.embed(self._own(data), weights)
+
     def views(self, data: PyTree, weights: Array) -> Array | None:
         return self.family.views(self._own(data), weights)
 
