@@ -10,13 +10,13 @@ import numpy as np
 import optax
 
 from jaxem import trees
-from jaxem.arrays import as_array
 from jaxem.data import as_rows
 from jaxem.engine.arguments import as_params, require_count, require_model
 from jaxem.engine.ascent import OptimizerState, start_optimizer
 from jaxem.engine.checks import check_columns, check_data, check_size, check_value, check_windows
 from jaxem.engine.coordinates import Chart, make_space
 from jaxem.engine.problem import Problem
+from jaxem.engine.shapes import conform, shapes_of
 from jaxem.engine.starts import call_init
 from jaxem.engine.survey import bound_on_gaps, glance, take_survey
 from jaxem.form import Params
@@ -80,10 +80,7 @@ def take_in(
     if model.init is not None:
         leaves, structure = jax.tree.flatten(survey)
         shapes = _own_shapes(model, structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves), rows.dtype)
-        given = _conform(given, shapes, argument)
-    missing = [repr("/".join(path)) for path in trees.by_path(shapes).keys() - trees.by_path(given)]
-    if missing and argument != "init":
-        raise ValueError(f"{argument} lacks {', '.join(sorted(missing))}.")
+        given = conform(given, shapes_of(shapes), argument, partial=argument == "init")
     if num_runs:
         check_size(shapes, rows.dtype, num_runs)
 
@@ -100,7 +97,7 @@ def take_in(
             check_value(leaves[-1], constraint, held, trees.name(argument, path))
     problem = Problem(model, dataclasses.replace(rows, gaps=gaps), survey, space)
     given = jax.tree.unflatten(jax.tree.structure(given), leaves)
-    return Intake(problem, given, not missing, packing, padding, flat)
+    return Intake(problem, given, len(leaves) == len(rules), packing, padding, flat)
 
 
 def _inspect(model: Model, rows: Rows, survey: Survey, *, fitting: bool, own_start: bool) -> Any:
@@ -150,24 +147,3 @@ def _own_shapes(model: Model, structure: Any, leaves: tuple[Any, ...], dtype: np
         return call_init(model, jax.random.key(0), Rows(survey.sample, dtype=dtype), {}, summary)
 
     return jax.eval_shape(start, jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(*leaf) for leaf in leaves]))
-
-
-def _conform(given: Params, shapes: Params, argument: str) -> Params:
-    """Check given parameters against those of the model's own start. Axes of length one may be left out."""
-    wanted = trees.by_path(shapes)
-    if isinstance(given, dict):
-        # A tuple of numbers, or a list of matrices, stands for one array.
-        arrays = [name for name in given if (name,) in wanted]
-        given = given | {name: as_array(given[name], trees.name(argument, (name,))) for name in arrays}
-    named = trees.by_path(given)
-    if () in named and () not in wanted:
-        raise ValueError(f"{argument} must be a dict with keys from {['/'.join(path) for path in wanted]}.")
-    trees.spread(named, shapes, argument)
-    leaves = []
-    for path, leaf in named.items():
-        shape = wanted[path].shape if path in wanted else None
-        if shape is None or leaf.shape not in (shape, tuple(n for n in shape if n != 1)):
-            name = trees.name(argument, path)
-            raise ValueError(f"{name} has shape {leaf.shape}, but this model and data need shape {shape}.")
-        leaves.append(leaf if leaf.shape == shape else leaf.reshape(shape))
-    return jax.tree.unflatten(jax.tree.structure(given), leaves)

@@ -17,6 +17,7 @@ from jaxem.engine.intake import Intake
 from jaxem.engine.maximization import adapted, maximize
 from jaxem.engine.piecewise import over_terms
 from jaxem.engine.problem import Problem, summarized
+from jaxem.engine.shapes import conform, shapes_of
 from jaxem.form import Params
 from jaxem.latents.discrete import IMPOSSIBLE, Discrete, Posterior
 from jaxem.latents.latent import Term
@@ -126,7 +127,8 @@ def lower_bound(
 def _take_in(model: Model, params: Params, data: Any, posterior: Any, **options: Any) -> tuple[Intake, Params | None]:
     """Also return the parameters that name the posterior, if it is not a table."""
     if isinstance(posterior, PosteriorAt):
-        return intake.take_in(model, params, data, labels=posterior.labels, **options), posterior.params
+        taken = intake.take_in(model, params, data, labels=posterior.labels, **options)
+        return taken, conform(posterior.params, shapes_of(taken.params), "posterior.params")
     if not isinstance(getattr(model, "latent", None), Discrete) or options["groups"] is not None:
         arguments.require_model(model)
         raise ValueError("posterior must be what e_step returned: a table does not describe this latent's posterior.")

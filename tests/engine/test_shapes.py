@@ -71,6 +71,7 @@ def test_wrong_names_and_shapes_are_refused(name):
     [
         ("poisson", {"rates": np.ones((1, 2))}, r"params\['rates'\] has shape \(1, 2\), but .* \(2, D\)\."),
         ("gaussian_diag", {"covariances": np.ones((2, 1))}, r"\(2, 2\) beside params\['means'\]"),
+        ("product", {"visits.rates": np.ones((1, 2))}, r"must have shape \(2, 1\)"),
         ("categorical", {"probs": np.full((2, 4, 2), 0.5)}, r"\(2, D, 3\)"),
         ("binomial", {"probs": np.full((2, 1), 0.5)}, r"must have shape \(2, 2\)"),
         ("product", {"visits.rates": np.ones((2, 2))}, r"must have shape \(2, 1\)"),
@@ -119,6 +120,13 @@ def test_a_users_parameter_that_is_too_short_is_refused(unoptimized):
         jaxem.sample(chain, CHAIN, 0, 3)
     with pytest.raises(ValueError, match="'transitions' has shape"):
         jaxem.sample(chain, CHAIN | {"transitions": [[0.5, 0.5]], "means": [0.0, 1.0]}, 0, 3)
+
+
+def test_a_posterior_from_another_model_is_refused():
+    x, params = np.arange(8.0), {"initial": [1.0], "transitions": [[1.0]], "rates": [1.0]}
+    posterior = jaxem.e_step(models.hmm(POISSON, 1), params, x)
+    with pytest.raises(ValueError, match=r"posterior.params\['initial'\] has shape \(1,\)"):
+        jaxem.q_function(models.hmm(POISSON, 2), CHAIN | {"rates": [1.0, 2.0]}, x, posterior)
 
 
 @pytest.mark.exhaustive
