@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxem import sequences, trees
+from jaxem import extents, sequences, trees
 from jaxem.annotations import checked_labels, refuse_meaningless
 from jaxem.arrays import (
     arithmetic_dtype,
@@ -87,7 +87,7 @@ def _from_file(
     if trees.is_traced((weights, labels, lengths, groups)):
         return None
     if isinstance(model.latent, Sequential):
-        extent = sequences.measure(data, lengths, any_tree=model.form is None)[1]
+        extent = extents.measure(data, lengths, any_tree=model.form is None)[1]
         stream = files.between_sequences(data, weights, labels, extent)
     elif groups is not None:
         stream = files.between_groups(data, weights, labels, groups)
@@ -157,7 +157,7 @@ def _opaque(units: Any, rows: Rows) -> Any:
 def _in_lanes(
     model: Model, latent: Sequential, shards: Sharded | None, data: Any, weights: Any, labels: Any, lengths: Any
 ) -> Placement:
-    data, extent = sequences.joined(data, lengths, any_tree=model.form is None)
+    data, extent = extents.joined(data, lengths, any_tree=model.form is None)
     count = len(extent.lengths)
     weights = np.ones(count) if weights is None else shaped(weights, "weights", (count,), "the sequences")
     tame = not trees.is_traced(weights) and bool(np.all(weights))
@@ -171,7 +171,8 @@ def _in_lanes(
     packing = sequences.pack(extent, *costs)
     if shards is not None and spreading.can_deal_lanes(packing, latent, shards):
         return Placement(*spreading.deal_lanes(rows, weights, packing, shards), flat=flat)
-    sources, weights, lanes, units = (packing.on_device() if trees.is_traced(data) else packing).arrange(weights)
-    data, labels = sequences.pick((rows.data, labels), sources)
+    # Lanes that are bound to the data's device could not join rows on others.
+    lay_out = packing.lay_out_in_place if shards is None else packing.lay_out
+    (data, labels), weights, lanes, units = lay_out((rows.data, labels), weights)
     rows = dataclasses.replace(rows, data=data, weights=weights, labels=labels, lanes=lanes, units=units)
     return Placement(_placed(rows, shards), packing, flat=flat)

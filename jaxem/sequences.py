@@ -5,6 +5,7 @@ reaches the end of a lane goes on in the next, and a long one is thereby paralle
 """
 
 import bisect
+import functools
 import itertools
 import math
 from typing import Any, NamedTuple
@@ -15,84 +16,16 @@ import numpy as np
 from jax import lax
 
 from jaxem import trees
-from jaxem.arrays import as_array, converted, count_rows
+from jaxem.extents import Extent
+from jaxem.indexing import fetched, is_readable, lengthened, locate, namespace, pick, stays
 from jaxem.padding import bucket
-from jaxem.rows import Lanes, outcomes, with_outcomes
+from jaxem.rows import Lanes
 from jaxem.trees import PyTree
 from jaxem.units import Units, depth_for
 
 # What a step of a scan costs whatever its work, in flops, and how many numbers its state may hold.
 _STEP_FLOPS = {"cpu": 2e5, "other": 1e8}
 _STATE_SIZE = {"cpu": 1 << 14, "other": 1 << 22}
-
-
-class Extent(NamedTuple):
-    """How the user holds sequences.
-
-    Attributes:
-        lengths: (S,).
-        size: the number of rows laid end to end. Under traced lengths, a batch keeps its padding.
-        kind: "single", "joined", "list" or "batch".
-        width: a batch's T.
-    """
-
-    lengths: Any
-    size: int
-    kind: str
-    width: int = 0
-
-    @property
-    def starts(self) -> Any:
-        """The first row of each sequence."""
-        if self.width and trees.is_traced(self.lengths):
-            return self.width * jnp.arange(len(self.lengths))
-        return self.lengths.cumsum() - self.lengths
-
-    def with_lags(self, data: PyTree, lags: int, dtype: np.dtype) -> PyTree:
-        """Give each outcome the `lags` before it on a new axis 1, newest first, with NaN before its sequence."""
-        if not lags:
-            return data
-        inside = locate(self.starts, np.arange(self.size))[1][:, None] >= np.arange(lags + 1)[None]
-
-        def windows(leaf: Any) -> Any:
-            xp, leaf = _namespace(leaf, inside), converted(_on_host(leaf), dtype)
-            # Unlike a gather, a shift leaves rows in their shards.
-            shifted = xp.stack([xp.roll(leaf, back, axis=0) for back in range(lags + 1)], axis=1)
-            return xp.where(trees.along_rows(inside, shifted), shifted, np.nan)
-
-        return with_outcomes(data, jax.tree.map(windows, outcomes(data)))
-
-    def join(self, value: PyTree, argument: str) -> PyTree:
-        """Lay arrays that are held like the data end to end."""
-        if self.kind == "list" and isinstance(value, list | tuple) and value and not np.isscalar(value[0]):
-            parts, lengths = _as_sequences(list(value), argument)
-            for i, (found, wanted) in enumerate(itertools.zip_longest(lengths, self.lengths, fillvalue=0)):
-                if found != wanted:
-                    raise ValueError(f"{argument}[{i}] has {found} steps, but data[{i}] has {wanted}.")
-            return _concatenated(parts)
-        arrays = jax.tree.map(lambda leaf: as_array(leaf, argument), value, is_leaf=trees.is_numbers)
-        batch = (len(self.lengths), self.width)
-        if self.kind != "batch" or any(leaf.shape[:2] != batch for leaf in jax.tree.leaves(arrays)):
-            return arrays
-        arrays = jax.tree.map(lambda leaf: _on_host(leaf).reshape(-1, *leaf.shape[2:]), arrays)
-        if trees.is_traced(self.lengths):
-            real = jnp.arange(self.width)[None] < self.lengths[:, None]
-            return stood_in(real.ravel(), arrays, self.starts[jnp.argmax(self.lengths > 0)])
-        if self.size == math.prod(batch):
-            return arrays
-        owners, steps = locate(self.starts, np.arange(self.size))
-        return pick(arrays, owners * self.width + steps)
-
-    def split(self, values: PyTree) -> PyTree:
-        """Undo `join`. A batch's padding gets NaN or -1."""
-        if self.kind == "list":
-            ends = np.cumsum(self.lengths)
-            return [jax.tree.map(lambda leaf: leaf[a:b], values) for a, b in zip(self.starts, ends, strict=True)]  # noqa: B023
-        if self.kind != "batch":
-            return values
-        steps = np.arange(self.width)[None]
-        real = steps < self.lengths[:, None]
-        return only_where(real, pick(values, real * (self.starts[:, None] + steps)))
 
 
 class Packing(NamedTuple):
@@ -123,7 +56,7 @@ class Packing(NamedTuple):
         parts are arranged at once, their units are those of the whole data.
         """
         (length, count), lengths = self.shape, self.extent.lengths
-        xp = _namespace(self.begins)
+        xp = namespace(self.begins)
         places = into_lanes(xp.arange(num_parts * count * length, dtype=np.int32), self.shape)
         owners, steps = locate(self.begins, places)
         real = steps < pick(lengths, owners)
@@ -131,11 +64,22 @@ class Packing(NamedTuple):
         sources = pick(self.extent.starts.astype(np.int32), owners) * real + steps
         # Spare units, of no weight, keep the number of sequences out of the compiled shapes.
         units = lengthened(weights, max(bucket(len(lengths) + 1, 1), len(weights)))
-        owners = _namespace(real).where(real, owners, len(units) - 1)
+        owners = namespace(real).where(real, owners, len(units) - 1)
         ranks = pick((lengths.cumsum() - lengths).astype(np.int32), owners) + steps
-        ranks = _namespace(real).where(real, ranks, len(places))
+        ranks = namespace(real).where(real, ranks, len(places))
         lanes = Lanes(steps.reshape(-1, count), self.cut, self.cut and num_parts > 1)
         return sources, pick(units, owners), lanes, Units(owners, ranks, units, depth_for(len(places)))
+
+    def lay_out(self, columns: PyTree, weights: Any) -> tuple[PyTree, Any, Lanes, Units]:
+        """Like `arrange`, with the rows of some arrays in place of their numbers."""
+        sources, weights, lanes, units = (self.on_device() if trees.is_traced(columns) else self).arrange(weights)
+        return pick(columns, sources), weights, lanes, units
+
+    def lay_out_in_place(self, columns: PyTree, weights: Any) -> tuple[PyTree, Any, Lanes, Units]:
+        """Do that on the device, if the arrays are too large to fetch."""
+        if not stays(columns) or trees.is_traced(self.extent.lengths):
+            return self.lay_out(columns, weights)
+        return _laid_out(self.shape, self.cut, self.begins, self.extent.lengths, columns, weights)
 
     def places(self, owners: Any, steps: Any) -> Any:
         """Return the row in the lanes of each step of each sequence. Each part has a set of lanes."""
@@ -162,54 +106,16 @@ class Packing(NamedTuple):
 
     def _end_to_end(self, values: Any) -> Any:
         # A transposition is several times faster than a gather, and keeps rows in their shards.
-        values = into_lanes(_on_host(values), self.shape[::-1])
+        values = into_lanes(fetched(values), self.shape[::-1])
         if self.is_in_order:
             return values[: self.extent.size]
         runs = np.diff(np.stack([self.begins, self.begins + self.extent.lengths], axis=1).ravel(), prepend=0)
         return pick(values, np.flatnonzero(np.repeat(np.arange(len(runs)) % 2 == 1, runs)))
 
 
-def joined(data: Any, lengths: Any, *, any_tree: bool, kind: str | None = None) -> tuple[PyTree, Extent]:
-    """Return sequences laid end to end, and how they were held. The arguments are those of `measure`."""
-    data, extent = measure(data, lengths, any_tree=any_tree, kind=kind)
-    return _concatenated(data) if extent.kind == "list" else extent.join(data, "data"), extent
-
-
-def measure(data: Any, lengths: Any, *, any_tree: bool, kind: str | None = None) -> tuple[PyTree, Extent]:
-    """Return sequences as arrays, without reading them, and how they are held.
-
-    A tuple is a list unless data may be `any_tree`. A known `kind` says what `lengths` are those of.
-    """
-    if (isinstance(data, tuple) and not any_tree) or _holds_arrays(data):
-        data = list(data)
-    if _is_list(data):
-        if lengths is not None:
-            raise ValueError("lengths has no meaning for a list of sequences, which have their own.")
-        parts, lengths = _as_sequences(data, "data")
-        return parts, Extent(lengths, int(lengths.sum()), "list")
-    structure, named = jax.tree.structure(data, trees.is_numbers), trees.by_path(data, trees.is_numbers)
-    data = jax.tree.unflatten(structure, [as_array(leaf, trees.name("data", path)) for path, leaf in named.items()])
-    size, shapes = count_rows(data), [leaf.shape for leaf in jax.tree.leaves(data)]
-    could_be_batch = len({shape[:2] for shape in shapes}) == 1 and len(shapes[0]) > 1
-    is_batch = could_be_batch and max(map(len, shapes)) > 2
-    if lengths is None:
-        lengths, kind = (np.full(size, shapes[0][1]), "batch") if is_batch else (np.array([size]), "single")
-    else:
-        lengths = _as_lengths(lengths)
-        one_each = len(lengths) == size and (is_batch or trees.is_traced(lengths) or lengths.sum() != size)
-        kind = kind or ("batch" if could_be_batch and one_each else "joined")
-    width = shapes[0][1] if kind == "batch" else 0
-    if trees.is_traced(lengths):
-        extent = Extent(lengths, size * max(width, 1), kind, width)
-    elif kind == "batch" and lengths.max() > width:
-        raise ValueError(f"lengths has {lengths.max()}, but the batch is only {width} steps long.")
-    elif kind == "batch" and not lengths.any():
-        raise ValueError("lengths are all zero, which leaves no rows.")
-    elif kind == "joined" and lengths.sum() != size:
-        raise ValueError(f"lengths must sum to the {size} rows of data, but they sum to {lengths.sum()}.")
-    else:
-        extent = Extent(lengths, int(lengths.sum()), kind, width)
-    return data, extent
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _laid_out(shape: tuple[int, int], cut: bool, begins: Any, lengths: Any, columns: PyTree, weights: Any) -> Any:
+    return Packing(Extent(lengths, math.prod(shape), "joined"), begins, shape, cut).lay_out(columns, weights)
 
 
 def pack(extent: Extent, state_size: int, cutting_flops: float) -> Packing:
@@ -250,36 +156,9 @@ def pack_parts(extent: Extent, firsts: np.ndarray, state_size: int, cutting_flop
     return Packing(extent, np.concatenate(begins), (length, count), cut, dealt=len(parts) > 1)
 
 
-def lengthened(values: Any, size: int, filler: int = 0) -> Any:
-    """Lengthen a vector, on the host if it can be."""
-    return _namespace(values).pad(_on_host(values), (0, size - len(values)), constant_values=filler)
-
-
-def pick(values: PyTree, rows: Any) -> PyTree:
-    """Index each array's first axis, on the host if it can be: the device would compile for each length."""
-    return jax.tree.map(lambda leaf: _namespace(leaf, rows).take(_on_host(leaf), rows, axis=0, mode="clip"), values)
-
-
 def into_lanes(values: Any, shape: tuple[int, int]) -> Any:
     """Put rows that lie lane after lane in the order of their steps, in each part of this `shape`."""
     return values.reshape(-1, *shape[::-1], *values.shape[1:]).swapaxes(1, 2).reshape(values.shape)
-
-
-def stood_in(real: Any, values: PyTree, row: Any) -> PyTree:
-    """Put copies of one row in place of those that are not `real`, on the device."""
-    return jax.tree.map(
-        lambda leaf: jnp.where(trees.along_rows(real, leaf), leaf, jnp.take(leaf, jnp.stack([row]), axis=0)), values
-    )
-
-
-def only_where(defined: Any, values: PyTree) -> PyTree:
-    """Put NaN, or -1 among integers, in the rows that are not `defined`."""
-
-    def mask(leaf: Any) -> Any:
-        blank = np.nan if jnp.issubdtype(leaf.dtype, jnp.floating) else -1
-        return _namespace(leaf, defined).where(trees.along_rows(defined, leaf), leaf, blank)
-
-    return jax.tree.map(mask, values)
 
 
 def next_fit(starts: np.ndarray, room: int) -> np.ndarray:
@@ -298,85 +177,3 @@ def _begins(lengths: np.ndarray, room: int) -> np.ndarray:
     starts = np.append(0, lengths.cumsum())
     firsts = next_fit(starts, room)
     return starts[:-1] + np.repeat(room * np.arange(len(firsts) - 1) - starts[firsts[:-1]], np.diff(firsts))
-
-
-def locate(begins: Any, places: np.ndarray) -> tuple[Any, Any]:
-    """Return the last sequence that begins at or before each place, and the distance from there."""
-    begins = begins.astype(np.int32)
-    owners = (_namespace(begins).searchsorted(begins, places, side="right") - 1).astype(np.int32)
-    return owners, places - pick(begins, owners)
-
-
-def _is_list(data: Any) -> bool:
-    """Tell a list of sequences from nested lists of numbers, which are one array."""
-    if not isinstance(data, list) or not data:
-        return False
-    if not trees.is_numbers(data):
-        return True
-    return isinstance(data[0], list) and len({len(row) if isinstance(row, list | tuple) else -1 for row in data}) > 1
-
-
-def _holds_arrays(data: Any) -> bool:
-    """Tell an array or a Series whose entries are sequences, such as grouping a DataFrame gives."""
-    is_column = getattr(data, "dtype", None) == np.dtype(object) and data.ndim == 1
-    return is_column and np.ndim(next(iter(data), 0)) > 0
-
-
-def headers(data: Any) -> list[list[Any]]:
-    """Return the names of each array's columns, which only a DataFrame has."""
-    return [list(getattr(leaf, "columns", ())) for leaf in jax.tree.leaves(data, trees.is_numbers)]
-
-
-def refuse_reordered(name: str, found: list[list[Any]], other: str, wanted: list[list[Any]]) -> None:
-    """Refuse `headers` that are another's in a different order, since columns are joined by their places."""
-    for own, first in zip(found, wanted, strict=False):
-        if own != first and set(own) == set(first):
-            raise ValueError(f"{name} has its columns in the order {own}, but {other} has {first}.")
-
-
-def _as_sequences(sequences: list[Any], argument: str) -> tuple[list[PyTree], np.ndarray]:
-    first = headers(sequences[0])
-    for i, each in enumerate(sequences):
-        refuse_reordered(f"{argument}[{i}]", headers(each), f"{argument}[0]", first)
-    parts = [
-        jax.tree.map(lambda leaf: _on_host(as_array(leaf, f"{argument}[{i}]")), each, is_leaf=trees.is_numbers)  # noqa: B023
-        for i, each in enumerate(sequences)
-    ]
-    forms: list[tuple[Any, list[Any]]] = [
-        (jax.tree.structure(part), [leaf.shape for leaf in jax.tree.leaves(part)]) for part in parts
-    ]
-    for i, (structure, shapes) in enumerate(forms):
-        alike = structure == forms[0][0] and [s[1:] for s in shapes] == [s[1:] for s in forms[0][1]]
-        if not alike or len({shape[:1] for shape in shapes}) != 1 or not shapes[0]:
-            raise ValueError(
-                f"{argument}[{i}] must be a sequence like {argument}[0], with steps on axis 0 of each array, "
-                f"but its shapes are {shapes} beside {forms[0][1]}."
-            )
-    return parts, np.array([shapes[0][0] for _, shapes in forms])
-
-
-def _concatenated(parts: list[PyTree]) -> PyTree:
-    return jax.tree.map(lambda *leaves: _namespace(*leaves).concatenate(leaves), *parts)
-
-
-def _as_lengths(value: Any) -> Any:
-    lengths = _on_host(as_array(value, "lengths"))
-    if lengths.ndim != 1 or not lengths.size:
-        raise ValueError(f"lengths must have one entry for each sequence, but it has shape {lengths.shape}.")
-    if not trees.is_traced(lengths) and (wrong := ~(lengths >= 0) | (lengths != np.floor(lengths))).any():
-        raise ValueError(f"lengths must be whole numbers that are not negative, but one is {lengths[wrong][0]}.")
-    return lengths.astype(np.int32)
-
-
-def is_readable(arrays: PyTree) -> bool:
-    """Tell whether NumPy can read some arrays: none is traced, or partly in another process."""
-    leaves = jax.tree.leaves(arrays, is_leaf=trees.is_numbers)
-    return not trees.is_traced(arrays) and all(getattr(leaf, "is_fully_addressable", True) for leaf in leaves)
-
-
-def _on_host(array: Any) -> Any:
-    return np.asarray(array) if is_readable(array) else array
-
-
-def _namespace(*arrays: Any) -> Any:
-    return np if is_readable(arrays) else jnp

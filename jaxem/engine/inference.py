@@ -19,6 +19,7 @@ from jaxem.engine.piecewise import answer_by_part
 from jaxem.engine.problem import Problem, summarized
 from jaxem.engine.scoring import with_subject
 from jaxem.form import Params
+from jaxem.indexing import only_where, pick
 from jaxem.latents.discrete import Posterior, first_maximum
 from jaxem.model import Model
 from jaxem.parts import sum_parts
@@ -26,7 +27,6 @@ from jaxem.reduction import Block, weighted
 from jaxem.relay import in_all
 from jaxem.rows import outcomes, with_outcomes
 from jaxem.scale.entry import takes_any_data
-from jaxem.sequences import only_where, pick
 from jaxem.tracing import full_precision
 from jaxem.trees import PyTree
 from jaxem.units import Units

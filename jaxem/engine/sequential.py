@@ -15,11 +15,11 @@ from jaxem.engine import arguments, intake
 from jaxem.engine.inference import Question, as_held, ask
 from jaxem.engine.intake import Intake
 from jaxem.form import Form, Params
+from jaxem.indexing import pick
 from jaxem.latents.latent import Forecast, Sequential
 from jaxem.model import Model
 from jaxem.parts import gather
 from jaxem.scale.entry import takes_any_data
-from jaxem.sequences import pick
 from jaxem.tracing import full_precision
 from jaxem.trees import Path, PyTree
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxem import sequences, trees
+from jaxem import extents, trees
 from jaxem.annotations import checked_labels, refuse_meaningless
 from jaxem.arrays import as_array, as_arrays, count_rows, shaped
 from jaxem.latents.latent import Sequential
@@ -83,7 +83,7 @@ def as_table(model: Model, chunk: Chunk, kind: str | None) -> Table | None:
         return Table(np.empty(0), None, None, np.zeros(count, int), None) if has_sequences else None
     model = model if chunk.groups is None else model.by_group or model
     if isinstance(model.latent, Sequential):
-        data, extent = sequences.joined(data, chunk.lengths, any_tree=model.form is None, kind=kind)
+        data, extent = extents.joined(data, chunk.lengths, any_tree=model.form is None, kind=kind)
         lengths = extent.lengths
         if weights is not None:
             weights = np.repeat(shaped(weights, "weights", extent.lengths.shape, "the sequences"), extent.lengths)
@@ -140,7 +140,7 @@ class Chunks:
         chunk = read_chunk(self.stream, index)
         with leading(f"In {self.stream.name(index)}: "):
             table = as_table(self._model, chunk, self.stream.kind if isinstance(self.stream, Slices) else None)
-            self._compare(index, table, sequences.headers(chunk.data))
+            self._compare(index, table, extents.headers(chunk.data))
         return table
 
     def _compare(self, index: int, table: Table | None, headers: list[list[Any]]) -> None:
@@ -148,7 +148,7 @@ class Chunks:
         mark = 0, 0
         if table is not None and table.size:
             other, shapes, its_headers = self._first = self._first or (index, table.shapes, headers)
-            sequences.refuse_reordered("data", headers, f"chunk {other}", its_headers)
+            extents.refuse_reordered("data", headers, f"chunk {other}", its_headers)
             if table.shapes != shapes:
                 raise ValueError(f"a row has the shapes {table.shapes}, but in chunk {other} it has {shapes}.")
             ends = [leaf[[0, -1]] for leaf in jax.tree.leaves(table[:3])] + jax.tree.leaves(table.lengths)

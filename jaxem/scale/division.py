@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxem import sequences
+from jaxem import indexing, sequences
+from jaxem.extents import Extent
 from jaxem.padding import bucket
 from jaxem.rows import FEW_ROWS, Lanes
-from jaxem.sequences import Extent, Packing
+from jaxem.sequences import Packing
 from jaxem.units import Home, Units, depth_for
 
 
@@ -89,7 +90,7 @@ class Division:
     def arrange(self, index: int, weights: Any, sources: np.ndarray | None = None) -> Arrangement:
         """Lay out a part, given the weights of its units and, for groups, the user's number for each of its rows."""
         extent, own, lanes, rows = self.extent(index), self.units(index), None, None
-        weights = sequences.lengthened(weights, self.capacity)
+        weights = indexing.lengthened(weights, self.capacity)
         if self.packing is not None:
             begins = self.packing.begins[own] - index * self.room if extent.size else np.zeros(1, int)
             picks, of_rows, lanes, units = self.packing._replace(extent=extent, begins=begins).arrange(weights)
@@ -98,11 +99,11 @@ class Division:
             # Padding repeats the last row within its group, where it is sure to be possible.
             places: Any = np.arange(self.room, dtype=np.int32)
             picks, real = np.minimum(places, max(extent.size - 1, 0)), places < extent.size
-            owners = sequences.locate(extent.starts, picks)[0]
-            of_rows = sequences.pick(weights, np.where(real, owners, self.capacity - 1))
+            owners = indexing.locate(extent.starts, picks)[0]
+            of_rows = indexing.pick(weights, np.where(real, owners, self.capacity - 1))
             units = Units(owners, places, weights, self.depth)
             rows = np.where(real, sources[picks], self.starts[-1]).astype(np.int32)
-        members = sequences.lengthened(self.members[own], self.capacity, len(self.members)).astype(np.int32)
+        members = indexing.lengthened(self.members[own], self.capacity, len(self.members)).astype(np.int32)
         home = Home(self.starts[own.start, None].astype(np.int32), members, rows)
         return Arrangement(picks, of_rows, lanes, replace(units, home=home))
 

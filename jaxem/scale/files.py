@@ -7,8 +7,8 @@ import numpy as np
 
 from jaxem import trees
 from jaxem.arrays import as_array, count_rows, shaped
+from jaxem.extents import Extent
 from jaxem.scale.stream import Chunk, Slices
-from jaxem.sequences import Extent
 from jaxem.units import runs_of_groups
 
 _CHUNK_BYTES = 1 << 23

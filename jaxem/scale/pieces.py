@@ -5,7 +5,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxem import sequences
+from jaxem import indexing
+from jaxem.extents import Extent
 from jaxem.latents.discrete import Discrete
 from jaxem.latents.latent import Sequential
 from jaxem.model import Model
@@ -16,7 +17,6 @@ from jaxem.scale.chunks import Table
 from jaxem.scale.division import Division, count_parts
 from jaxem.scale.reader import Reader
 from jaxem.scale.stream import Stream
-from jaxem.sequences import Extent
 from jaxem.trees import PyTree
 
 
@@ -100,7 +100,7 @@ class Pieces:
         own = (np.add.reduceat(weights, firsts) > 0 if of_rows else weights[firsts]) * (extent.lengths > 0)
         picks, shares, lanes, units = division.arrange(index, own.astype(reader.dtype), sources)
         shares = np.where(np.arange(size) < extent.size, weights[picks], 0) if of_rows else shares
-        data, labels = sequences.pick(
+        data, labels = indexing.pick(
             (extent._replace(size=stop - start).with_lags(data, self.lags, reader.dtype), labels), picks
         )
         return data, shares, labels, lanes, units

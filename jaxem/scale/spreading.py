@@ -11,11 +11,13 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 
 from jaxem import trees
+from jaxem.extents import Extent
+from jaxem.indexing import is_readable, pick, stood_in
 from jaxem.latents.latent import Sequential
 from jaxem.rows import FEW_ROWS, Rows, Tally
 from jaxem.scale.division import Division
 from jaxem.scale.sharded import Sharded
-from jaxem.sequences import Extent, Packing, into_lanes, is_readable, pick, stood_in
+from jaxem.sequences import Packing, into_lanes
 from jaxem.units import Home, end_to_end
 
 # If one unit has more of the rows than this, it is faster to share it out.
@@ -40,11 +42,8 @@ def deal_sequences(
 
 def can_deal_lanes(packing: Packing, latent: Sequential, shards: Sharded) -> bool:
     """Tell whether each device is to get some of the lanes."""
-    if not packing.is_in_order:
-        return False
-    return (
-        packing.extent.size > FEW_ROWS and 1 < shards.count <= packing.shape[1] and (latent.spreads or not packing.cut)
-    )
+    enough = packing.extent.size > FEW_ROWS and 1 < shards.count <= packing.shape[1]
+    return enough and packing.is_in_order and (latent.spreads or not packing.cut)
 
 
 def deal_lanes(rows: Rows, weights: Any, packing: Packing, shards: Sharded) -> tuple[Rows, Packing]:

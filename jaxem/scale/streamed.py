@@ -19,6 +19,7 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 
 from jaxem import trees
+from jaxem.extents import Extent
 from jaxem.model import Model
 from jaxem.parts import fold_over, map_parts
 from jaxem.placement import Placement
@@ -27,7 +28,6 @@ from jaxem.scale import reader as reading
 from jaxem.scale.pieces import Pieces
 from jaxem.scale.sharded import Sharded
 from jaxem.scale.stream import Stream
-from jaxem.sequences import Extent
 from jaxem.trees import PyTree
 from jaxem.units import Units
 
