@@ -197,8 +197,19 @@ def test_many_states_in_a_long_sequence(rng, forgets):
     params = {"initial": np.full(size, 1 / size), "transitions": moves / moves.sum(1, keepdims=True)}
     model, logs = jaxem.Model(TABLE.log_joint, jaxem.MarkovChain(size)), [log_of(part) for part in params.values()]
     path, filtered = (np.asarray(question(model, params, emissions)) for question in (jaxem.predict, jaxem.filtered))
-    evidence, *_, best = recursion(*logs, emissions)
+    evidence, marginals, _, best = recursion(*logs, emissions)
+    assert_close(jaxem.posterior(model, params, emissions), marginals, atol=1e-3)
     assert path_scores(*logs, emissions, path) == pytest.approx(best, abs=1e-3)
     assert float(jaxem.log_likelihood(model, params, emissions)[0]) == pytest.approx(evidence, abs=1e-2)
     for step in (99, 1000, 2999):
         assert_close(filtered[step], recursion(*logs, emissions[: step + 1])[1][-1], atol=1e-4)
+
+
+@pytest.mark.parametrize(("stay", "clarity"), [(0.5, 1), (0.999, 0.1), (1, 0.01)])
+def test_smoothing_however_slowly_a_chain_forgets(rng, stay, clarity):
+    size, lengths = 8, [2000, 1, 999]
+    emissions, moves = clarity * rng.normal(size=(3000, size)), rng.dirichlet(np.ones(size), size)
+    params = {"initial": rng.dirichlet(np.ones(size)), "transitions": stay * np.eye(size) + (1 - stay) * moves}
+    model, logs = jaxem.Model(TABLE.log_joint, jaxem.MarkovChain(size)), [log_of(part) for part in params.values()]
+    expected = [recursion(*logs, own)[1] for own in np.split(emissions, np.cumsum(lengths)[:-1])]
+    assert_close(jaxem.posterior(model, params, emissions, lengths=lengths), np.concatenate(expected), atol=1e-4)

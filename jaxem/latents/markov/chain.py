@@ -265,8 +265,13 @@ class MarkovChain(Enumerated, Sequential):
             scaled = run(SCALED)
             return scaled._replace(log_evidence=jnp.where(scaled.accurate, scaled.log_evidence, jnp.nan))
         careful = jax.jit(lambda: run(LOGARITHMS))
-        guarded = without_derivatives(lambda: lax.while_loop(lambda s: ~s.accurate, lambda _: careful(), run(SCALED)))
-        return differentiated_as(guarded, careful())
+
+        def guarded() -> _Smoothed:
+            evidence, back = messages.smoothed(trellis)
+            quick = _Smoothed(_evidence(evidence), back.marginals, Belief(back.counts, None), back.accurate)
+            return lax.while_loop(lambda s: ~s.accurate, lambda _: careful(), quick)
+
+        return differentiated_as(without_derivatives(guarded), careful())
 
 
 def _entry(params: PyTree, name: str) -> Array:

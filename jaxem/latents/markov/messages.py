@@ -4,6 +4,7 @@ A table has K + 1 rows: the transitions from each state, and last the start of a
 each lane first finds what it does to any message that enters it, and a parallel scan joins the lanes.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxem.latents.discrete import floored
-from jaxem.latents.markov.arithmetic import LOGARITHMS, OVERSTATED, SCALED, Logarithms, largest, slack
+from jaxem.latents.markov.arithmetic import LOGARITHMS, OVERSTATED, SCALED, Logarithms, Scaled, largest, slack
 from jaxem.reduction import compensated
 from jaxem.relay import in_all, prefixes, rolled
 from jaxem.tracing import differentiated_as, shortcut, written_out
@@ -45,6 +46,11 @@ class Trellis(NamedTuple):
     covariates: PyTree
     cut: bool
     spread: bool = False
+
+    @property
+    def is_dear_to_join(self) -> bool:
+        """Whether sequences are cut, and the states so many that a way around the join repays its compilation."""
+        return self.cut and self.emissions.shape[1] >= MANY_STATES
 
     def tables(self, arithmetic: Logarithms) -> Callable[[PyTree, Array], tuple[Array, Array]]:
         """Return the function that gives a step's transitions, (K, K, C or 1), and its start, (K, C or 1)."""
@@ -91,12 +97,14 @@ class Backward(NamedTuple):
         marginals: (L, K, C).
         counts: (K + 1, K) the expected uses of each entry of the table.
         after: (L, K, C) the likelihood of each step and all that follows it, if it was asked for.
+        leaving: (K, C) the relative log-likelihood of each lane and all that follows, given the state before it.
         accurate: whether nothing that matters has underflowed.
     """
 
     marginals: Array
     counts: Array
     after: Array | None
+    leaving: Array
     accurate: Array
 
 
@@ -109,9 +117,9 @@ def forward(arithmetic: Logarithms, trellis: Trellis, entering: Array | None = N
     tables, dtype = trellis.tables(arithmetic), trellis.emissions.dtype
 
     def advance(raw: Array, step: PyTree) -> tuple[Array, tuple[Array, Array, Array]]:
-        scores, opens, x = written_out(step[0]), written_out(step[1]), step[2]
+        scores, opens, x, known = written_out(step[0]), written_out(step[1]), step[2], step[3]
         vectors, totals = arithmetic.normalized(raw)
-        (moves, start), top = tables(x, opens), floored(largest(scores))
+        (moves, start), top = tables(x, opens), _top(scores) if known is None else known
         predicted = jnp.where(opens[None, None], start[:, None], arithmetic.product(moves, vectors))
         return arithmetic.times(predicted, _emission(arithmetic, scores, top)[:, None]), (vectors, totals, top)
 
@@ -119,7 +127,8 @@ def forward(arithmetic: Logarithms, trellis: Trellis, entering: Array | None = N
         raw, (_, totals, _) = advance(carry[0], step)
         return (arithmetic.upper(raw), _rescaled(carry[1], arithmetic.log(totals))), None
 
-    steps = trellis.emissions, trellis.opens, trellis.covariates
+    known = jax.vmap(_top)(trellis.emissions) if _is_lean(arithmetic) else None
+    steps = trellis.emissions, trellis.opens, trellis.covariates, known
     flat, operators = jnp.full((size, 1, count), arithmetic.one, dtype), None
     if trellis.cut and entering is None:
         identity = jnp.where(jnp.eye(size, dtype=bool)[:, :, None], flat, arithmetic.zero)
@@ -130,6 +139,7 @@ def forward(arithmetic: Logarithms, trellis: Trellis, entering: Array | None = N
         joined = prefixes(lambda a, b: _compose(arithmetic.in_logs, a, b), operators, trellis.spread)
         entering = arithmetic.encode(rolled(joined.ends[:, :1], 1, trellis.spread))
     raw, (before, totals, tops) = _scan(advance, flat if entering is None else entering, steps)
+    tops = tops if known is None else known
     last, total = arithmetic.normalized(raw[:, 0])
     totals = jnp.concatenate([totals[1:, 0], total[None]])
     return Forward(before[:, :, 0], last, tops, totals, (arithmetic.log(totals) + tops)[:, 0], operators)
@@ -141,20 +151,43 @@ def only_forward(arithmetic: Logarithms, trellis: Trellis) -> Forward:
     Joining cut lanes costs K times the filter. But most chains forget their past well within a lane, so that a first
     sweep from nothing finds the messages that enter the next lanes. A second sweep shows whether it did.
     """
-    _, size, count = trellis.emissions.shape
-    if not trellis.cut or size < MANY_STATES:
+    if not trellis.is_dear_to_join:
         return forward(arithmetic, trellis)
-
-    def sweep(last: Array) -> Forward:
-        return forward(arithmetic, trellis, rolled(last, 1, trellis.spread)[:, None])
 
     def joined() -> Forward:
         return forward(arithmetic, trellis)._replace(operators=None)
 
-    first = sweep(jnp.full((size, count), arithmetic.one, trellis.emissions.dtype))
+    ahead, forgot = _swept_twice(arithmetic, trellis)
+    return differentiated_as(shortcut(forgot, lambda: ahead, joined), joined())
+
+
+def smoothed(trellis: Trellis) -> tuple[Array, Backward]:
+    """Return each step's log evidence, and the backward pass, on scaled probabilities. Not for derivatives.
+
+    As in `only_forward`, two sweeps in each direction stand in for joining the lanes of a chain that forgets.
+    """
+
+    def joined() -> tuple[Array, Backward]:
+        ahead = forward(SCALED, trellis)
+        return ahead.log_evidence, backward(SCALED, trellis, ahead)
+
+    if not trellis.is_dear_to_join:
+        return joined()
+    ahead, forgot = _swept_twice(SCALED, trellis)
+    first = backward(SCALED, trellis, ahead)
+    second = backward(SCALED, trellis, ahead, first.leaving)
+    return shortcut(forgot & _close(first.leaving, second.leaving), lambda: (ahead.log_evidence, second), joined)
+
+
+def _swept_twice(arithmetic: Logarithms, trellis: Trellis) -> tuple[Forward, Array]:
+    """Return the second sweep, and whether its lanes end as they did in the first."""
+
+    def sweep(last: Array) -> Forward:
+        return forward(arithmetic, trellis, rolled(last, 1, trellis.spread)[:, None])
+
+    first = sweep(jnp.full_like(trellis.emissions[0], arithmetic.one))
     second = sweep(first.last)
-    forgot = _close(arithmetic.log(first.last), arithmetic.log(second.last))
-    return differentiated_as(shortcut(forgot, lambda: second, joined), joined())
+    return second, _close(arithmetic.log(first.last), arithmetic.log(second.last))
 
 
 def filtered(trellis: Trellis) -> tuple[Array, Array]:
@@ -176,9 +209,11 @@ def filtered(trellis: Trellis) -> tuple[Array, Array]:
     return differentiated_as(shortcut(agree, lambda: low, in_logs), in_logs())
 
 
-def backward(arithmetic: Logarithms, trellis: Trellis, ahead: Forward, *, keep_after: bool = False) -> Backward:
-    """Smooth."""
-    tables, logs = trellis.tables(arithmetic), arithmetic.in_logs
+def backward(
+    arithmetic: Logarithms, trellis: Trellis, ahead: Forward, leaving: Array | None = None, *, keep_after: bool = False
+) -> Backward:
+    """Smooth. The messages `leaving` the lanes follow from the forward pass if it has joined them."""
+    tables, logs, lean = trellis.tables(arithmetic), arithmetic.in_logs, _is_lean(arithmetic)
 
     def reverse(table: Array) -> Array:
         return arithmetic.upper(table).swapaxes(0, 1)
@@ -191,6 +226,9 @@ def backward(arithmetic: Logarithms, trellis: Trellis, ahead: Forward, *, keep_a
             return compensated(running, counts)
         return jax.tree.map(jnp.add, running[0], counts), running[1]
 
+    def pair_sums(table: Array, before: Array, after: Array, opens: Array, weights: Array) -> Array:
+        return arithmetic.pair_sums(before, table, after, jnp.where(opens, 0, weights))
+
     def smooth_step(carry: PyTree, step: PyTree) -> tuple[PyTree, tuple[Array, Array | None]]:
         filtered, future, closes, worst, counts = carry
         before, scores, top, total, opens, weights, x = step
@@ -198,18 +236,19 @@ def backward(arithmetic: Logarithms, trellis: Trellis, ahead: Forward, *, keep_a
         table, lifted = tables(x, opens)[0], arithmetic.over(future, total)
         after = arithmetic.times(arithmetic.upper(_emission(arithmetic, scores, top)), lifted)
         marginals = arithmetic.probabilities(arithmetic.times(filtered, future))
-        moves = arithmetic.pair_sums(before, table, after, jnp.where(opens, 0, weights))
+        moves = zeros[0] if lean else pair_sums(table, before, after, opens, weights)
         counts = add(counts, (moves, marginals * jnp.where(opens, weights, 0)[None]))
         past = arithmetic.product(reverse(table) if shared is None else shared, after[:, None])[:, 0]
         return (before, past, opens, worst + lax.stop_gradient(lifted), counts), (
             marginals,
-            after if keep_after else None,
+            after if keep_after or lean else None,
         )
 
     future = blank = jnp.zeros_like(ahead.last)
     if ahead.operators is not None:
-        following = prefixes(lambda a, b: _compose(logs, a, b), ahead.operators, trellis.spread, reverse=True)
-        future = logs.balanced(arithmetic.log(ahead.last), rolled(following.scales[0], -1, trellis.spread))
+        leaving = prefixes(lambda a, b: _compose(logs, a, b), ahead.operators, trellis.spread, reverse=True).scales[0]
+    if leaving is not None:
+        future = logs.balanced(arithmetic.log(ahead.last), rolled(leaving, -1, trellis.spread))
     zeros = jnp.zeros((len(blank), len(blank)), blank.dtype), blank
     carry = ahead.last, arithmetic.encode(future), jnp.zeros_like(trellis.opens[0]), blank, (zeros, zeros)
     steps = (
@@ -221,15 +260,29 @@ def backward(arithmetic: Logarithms, trellis: Trellis, ahead: Forward, *, keep_a
         trellis.weights,
         trellis.covariates,
     )
-    (*_, worst, ((moves, starts), _)), (marginals, after) = _scan(smooth_step, carry, steps, reverse=True)
+    (_, past, opens, worst, ((moves, starts), _)), (marginals, after) = _scan(smooth_step, carry, steps, reverse=True)
+    if lean:
+        of_steps = functools.partial(pair_sums, tables(None, trellis.opens)[0])
+        moves = jax.vmap(of_steps)(ahead.before, after, trellis.opens, trellis.weights).sum(0)
     accurate = (worst < 0.01 * jnp.finfo(worst.dtype).eps / slack(worst.dtype)).all() & jnp.isfinite(moves).all()
-    return Backward(marginals, jnp.concatenate([moves, starts.sum(1)[None]]), after, in_all(accurate, trellis.spread))
+    counts = jnp.concatenate([moves, starts.sum(1)[None]])
+    leaving = jnp.where(opens[None], 0, arithmetic.log(past) - largest(arithmetic.log(past)))
+    return Backward(marginals, counts, after if keep_after else None, leaving, in_all(accurate, trellis.spread))
 
 
 def sources(arithmetic: Logarithms, before: Array, opens: Array) -> Array:
     """Return the message, (K + 1, C), over the rows of a table."""
     start = jnp.where(opens[None], arithmetic.one, arithmetic.zero).astype(before.dtype)
     return jnp.concatenate([jnp.where(opens[None], arithmetic.zero, before), start])
+
+
+def _is_lean(arithmetic: Logarithms) -> bool:
+    """Tell whether a scan is to hold only its recursion. On an accelerator each operation in it costs a launch."""
+    return jax.default_backend() != "cpu" and isinstance(arithmetic, Scaled)
+
+
+def _top(scores: Array) -> Array:
+    return floored(largest(scores))
 
 
 def _close(first: Array, second: Array) -> Array:
