@@ -1,13 +1,13 @@
 """Passes over the data, a block of rows at a time."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from jaxem import trees
 from jaxem.parts import collected, compensated, gather, map_parts, sum_over, sum_parts, take
@@ -134,7 +134,7 @@ def _visitor(
     def visit(piece: PyTree) -> T:
         index, stacked = piece
         start = jnp.minimum(index * size, rows.size - size)
-        sliced = jax.tree.map(functools.partial(cut, start), rows.columns)
+        sliced = jax.tree.map(lambda leaf: _as_it_lies(cut(start, leaf)), rows.columns)
         # Slicing in place needs no copy of the data, but its transpose would write all N rows for every block.
         block = rows.with_columns(differentiated_as(sliced, stacked))
         taken = _as_block(block, stand_in, first + start + jnp.arange(size), first + index * size)
@@ -145,6 +145,13 @@ def _visitor(
 
     pieces = jnp.arange(num_blocks), jax.tree.map(stack, rows.columns)
     return jax.checkpoint(visit, prevent_cse=False), pieces
+
+
+def _as_it_lies(block: Array) -> Array:
+    """On a GPU, XLA would sooner keep a transposed copy of all the data than transpose each block."""
+    if jax.default_backend() != "gpu" or block.ndim < 2:
+        return block
+    return with_layout_constraint(block, Layout(tuple(range(block.ndim))))
 
 
 def _stand_in(rows: Rows) -> PyTree:
