@@ -6,8 +6,10 @@ import pytest
 
 import jaxem
 from benchmarks.accelerator.catalogue import catalogue
-from benchmarks.accelerator.works import WORKS
+from benchmarks.accelerator.works import WORKS, Work
+from jaxem.latents.grouping import group_sums
 from jaxem.latents.latent import Sequential
+from tests.chains import potentials, recursion
 from tests.helpers import assert_close
 
 MODELS = catalogue(40_000)
@@ -59,3 +61,18 @@ def test_the_accelerators_way_gives_the_same_step(as_accelerator, unoptimized):
     nearest = ((x[:, None] - means) ** 2).sum(2).argmin(1)
     expected = np.array([x[nearest == k].mean(0, dtype=np.float64) for k in range(2)])
     assert_close(jaxem.step(model, {"means": means}, x)["means"], expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("concentration", [0.01, 10])
+def test_sums_of_many_groups(concentration, as_accelerator, rng):
+    groups = (rng.choice(201, 13_001, p=rng.dirichlet(np.full(201, concentration))) - 1).astype(np.int32)
+    groups[:70], values = -1, rng.normal(size=(13_001, 3)).astype(np.float32)
+    expected = (groups == np.arange(200)[:, None]) @ values.astype(float)
+    assert_close(jax.jit(group_sums, static_argnums=2)(groups, values, 200), expected, atol=1e-4)
+
+
+def test_a_chain_counts_its_pairs_after_the_scan(as_accelerator, unoptimized):
+    work = Work("HMM", 3000, 2, 8, sequences=1)
+    x, start = work.simulate()
+    pairs = recursion(*potentials(start, x[0]))[2].sum(0)
+    assert_close(jaxem.step(work.model(), start, x)["transitions"], pairs / pairs.sum(1, keepdims=True))

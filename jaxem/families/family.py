@@ -12,7 +12,8 @@ from jax import Array
 from jaxem import trees
 from jaxem.constraints import Constraint
 from jaxem.form import Form, Params, Summary
-from jaxem.latents.discrete import LogJoint, group_sums
+from jaxem.latents.discrete import LogJoint
+from jaxem.latents.grouping import group_sums
 from jaxem.rows import as_matrix
 from jaxem.trees import PyTree
 

@@ -14,28 +14,17 @@ from jax import Array, lax
 
 from jaxem import lanes
 from jaxem.latents.choosing import first_maximum
+from jaxem.latents.grouping import group_sums
 from jaxem.latents.latent import Answer, Inferred, Latent, LogJoint, Subject, Term, scalar_from
 from jaxem.reduction import weighted
 from jaxem.rows import Rows, untiled
 from jaxem.tracing import differentiated_as
 from jaxem.trees import PyTree, along_rows
 
-__all__ = ["IMPOSSIBLE", "Discrete", "Enumerated", "LogJoint", "Posterior", "first_maximum", "group_sums"]
+__all__ = ["IMPOSSIBLE", "Discrete", "Enumerated", "LogJoint", "Posterior", "first_maximum"]
 
 # Stands for log 0 where -inf would turn a product, or its derivative, into NaN.
 IMPOSSIBLE = -1e30
-
-
-def group_sums(groups: Array, values: Array, num_groups: int) -> Array:
-    """Return the sums, (K, F), of the rows of values (B, F) in each group. Group -1 is none."""
-    # On an accelerator a scatter is slow, and adds in an order that changes from run to run.
-    # On a CPU it is slower than a product only for few groups of long rows.
-    if jax.default_backend() != "cpu" or (num_groups <= 16 and values.shape[1] >= 64):
-        return (groups[None] == jnp.arange(num_groups)[:, None]).astype(values.dtype) @ values
-    # A scatter adds one term at a time, so a long one would drift unless it kept several sums a group.
-    ways = 1 << (len(groups) // max(4096, 64 * num_groups) // 2).bit_length()
-    bins = groups * ways + (jnp.arange(len(groups), dtype=groups.dtype) & (ways - 1))
-    return jax.ops.segment_sum(values, bins, num_groups * ways).reshape(num_groups, ways, values.shape[1]).sum(1)
 
 
 class Posterior(NamedTuple):

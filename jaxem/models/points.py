@@ -13,7 +13,7 @@ from jaxem.families import deviations
 from jaxem.families.family import group_means
 from jaxem.form import ratio_or
 from jaxem.latents.choosing import first_maximum
-from jaxem.latents.discrete import group_sums
+from jaxem.latents.grouping import group_sums
 from jaxem.tracing import shortcut
 from jaxem.trees import PyTree
 

@@ -8,7 +8,8 @@ from jax import Array, lax
 
 from jaxem.engine.stretches import Stretches
 from jaxem.families.family import group_means
-from jaxem.latents.discrete import floored, group_sums
+from jaxem.latents.discrete import floored
+from jaxem.latents.grouping import group_sums
 from jaxem.trees import PyTree
 
 Score = Callable[[PyTree, Array | None], Array]

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jaxem.form import ratio_or
 from jaxem.latents.choosing import first_maximum
-from jaxem.latents.discrete import group_sums
+from jaxem.latents.grouping import group_sums
 from jaxem.models.points import Points
 from jaxem.tracing import shortcut
 
