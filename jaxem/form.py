@@ -79,8 +79,8 @@ class Form:
     def shapes(self) -> Shapes | None:
         """The shapes of all the parameters, if they are known, for the functions that have no data to go by.
 
-        A name stands for a size that is the same wherever it appears, and "K" for the number of values of z. The
-        parameters with a name that ends in "?" may be absent, all together.
+        A name stands for a size that is the same wherever it appears: "K" for the number of values of z, and "D" for
+        that of the outcomes' columns. A parameter whose key ends in "?" may be absent.
         """
         return None
 

@@ -14,7 +14,8 @@ from jaxem.arrays import as_array
 from jaxem.engine import arguments, intake
 from jaxem.engine.inference import Question, as_held, ask
 from jaxem.engine.intake import Intake
-from jaxem.form import Form, Params
+from jaxem.engine.shapes import outcome_places
+from jaxem.form import Params
 from jaxem.indexing import pick
 from jaxem.latents.latent import Forecast, Sequential
 from jaxem.model import Model
@@ -90,9 +91,7 @@ def _take_in(model: Model, params: Params, data: Any, labels: Any, lengths: Any)
 
 def _covariates(model: Model, given: Any, last: PyTree, horizon: int) -> dict[Path, Array]:
     """Return the coming values of the leaves that are not outcomes, each (S, horizon, ...)."""
-    leaves = trees.by_path(last)
-    places = jax.tree.unflatten(jax.tree.structure(last), range(len(leaves)))
-    explained = jax.tree.leaves((model.form or Form()).outcomes(places))
+    leaves, explained = trees.by_path(last), outcome_places(model.form, last).values()
     needed = [path for place, path in enumerate(leaves) if place not in explained]
     named = trees.by_path(given, is_leaf=lambda node: node is not None and not isinstance(node, Mapping))
     given = {(*path, "x") if (*path, "x") in needed or not path else path: value for path, value in named.items()}

@@ -11,7 +11,7 @@ from jaxem.arrays import as_array
 from jaxem.engine.arguments import as_params, require_model
 from jaxem.form import Form, Params
 from jaxem.model import Model
-from jaxem.trees import Path
+from jaxem.trees import Path, PyTree
 
 Shape = tuple[int | str, ...]
 
@@ -19,17 +19,45 @@ Shape = tuple[int | str, ...]
 def take_params(model: Model, params: Any) -> Params:
     """Take in parameters that come without data. They must have the shapes that the form declares, if it does."""
     require_model(model)
-    given, declared = as_params(params, "params"), (model.form or Form()).shapes
-    if declared is None:
+    given = as_params(params, "params")
+    if not (wanted := _declared(model, given)):
         return given
-    names = {path[0] for path in trees.by_path(given) if path}
-    present = {size for name in declared.keys() & names for size in declared[name]}
-    wanted: dict[Path, Shape] = {
-        (name,): tuple(model.latent.num_values if size == "K" else size for size in shape)
-        for name, shape in declared.items()
-        if all(size in present for size in shape if str(size).endswith("?"))
-    }
+    if getattr(model.init, "__self__", None) != model.form:
+        # With another start than its form's, a model may have parameters that the form does not know.
+        wanted |= {path: shape for path, shape in shapes_of(given).items() if path and path[:1] not in wanted}
     return conform(given, wanted, "params")
+
+
+def flat_as_given(model: Model, params: Any, data: PyTree) -> PyTree:
+    """Drop the axis of a single column from the outcomes whose parameters were all given without it."""
+    given = as_params(params, "params")
+    wanted = _declared(model, given)
+
+    def is_flat(part: Path) -> bool:
+        sized = [name for (name,), shape in wanted.items() if ".".join((*part, "D")) in shape]
+        return bool(sized) and all(as_array(given[name], name).ndim < len(wanted[name,]) for name in sized)
+
+    leaves, structure = jax.tree.flatten(data)
+    for part, place in (outcome_places(model.form, data) if wanted else {}).items():
+        if leaves[place].shape[1:] == (1,) and is_flat(part):
+            leaves[place] = leaves[place][:, 0]
+    return jax.tree.unflatten(structure, leaves)
+
+
+def outcome_places(form: Form | None, data: PyTree) -> dict[Path, int]:
+    """Return where each array of outcomes is among the leaves of the data."""
+    structure = jax.tree.structure(data)
+    return trees.by_path((form or Form()).outcomes(jax.tree.unflatten(structure, range(structure.num_leaves))))
+
+
+def _declared(model: Model, given: Params) -> dict[Path, Shape]:
+    """Return the shapes of the form's parameters, without the optional ones that are not `given`."""
+    names = {path[0] for path in trees.by_path(given) if path}
+    return {
+        (name.removesuffix("?"),): tuple(model.latent.num_values if size == "K" else size for size in shape)
+        for name, shape in ((model.form or Form()).shapes or {}).items()
+        if not name.endswith("?") or name[:-1] in names
+    }
 
 
 def shapes_of(params: Params) -> dict[Path, Shape]:
@@ -70,7 +98,7 @@ def _reshaped(leaf: Any, pattern: Shape, name: str, sizes: dict[str, tuple[int, 
     sizes |= {size: (found.get(size, 1), name) for size in pattern if isinstance(size, str)}
     shape = tuple(sizes[size][0] if isinstance(size, str) else size for size in pattern)
     if not _lacks_only_ones(leaf.shape, shape):
-        needed = str(pattern).replace("'", "").replace("?", "")
+        needed = str(pattern).replace("'", "")
         beside = f" beside {' and '.join(sources)}" if sources else ""
         raise ValueError(f"{name} has shape {leaf.shape}, but it must have shape {needed}{beside}.")
     return leaf if leaf.shape == shape else leaf.reshape(shape)

@@ -13,7 +13,7 @@ from jaxem.arrays import arithmetic_dtype, as_array, converted
 from jaxem.engine import arguments, checks
 from jaxem.engine.compiling import compiled
 from jaxem.engine.inference import check_constraints
-from jaxem.engine.shapes import take_params
+from jaxem.engine.shapes import flat_as_given, take_params
 from jaxem.form import Params
 from jaxem.latents.discrete import Enumerated
 from jaxem.latents.latent import Sequential
@@ -49,7 +49,7 @@ def sample(
         if any(shape[:1] != (n,) for shape in shapes):
             raise ValueError(f"given must have one row for each of the n={n} draws, but has shapes {shapes}.")
     arguments.require_count("n", n, least=0, most=2**31 - 1)
-    params = take_params(model, params)
+    as_given, params = params, take_params(model, params)
     if model.init is not None:
         # As in a fit, a model with a start of its own has no integer parameters.
         dtype = arithmetic_dtype(jax.tree.leaves(params))
@@ -58,9 +58,9 @@ def sample(
     key = arguments.as_key(key)
     # JAX may read a NumPy array in place after this call has returned, when the user is free to change it.
     params, given = jax.tree.map(lambda leaf: leaf if isinstance(leaf, Array) else leaf.copy(), (params, given))
-    drawn, overruns = compiled(_probed_sample, 0, 3, outermost=True, hot=True)(model, params, key, n, given)
+    (x, z), overruns = compiled(_probed_sample, 0, 3, outermost=True, hot=True)(model, params, key, n, given)
     checks.check_overruns(model, overruns)
-    return drawn
+    return flat_as_given(model, as_given, x), z
 
 
 def _probed_sample(

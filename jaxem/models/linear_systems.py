@@ -17,7 +17,7 @@ from jaxem.latents.kalman import LinearGaussian
 from jaxem.latents.kalman.algebra import eliminate, padded
 from jaxem.latents.kalman.moments import Moments
 from jaxem.latents.kalman.orthogonal import orthogonalize
-from jaxem.latents.kalman.system import NAMES, Regression, System, as_dict, as_system, split_rows
+from jaxem.latents.kalman.system import NAMES, NEEDED, Regression, System, as_dict, as_system, split_rows
 from jaxem.model import Model
 from jaxem.models.noises import LEAST_RESOLVED, Resolvable, Semidefinite
 from jaxem.models.subspace import Windows, start_from
@@ -99,8 +99,8 @@ class StateSpace(Form):
     @property
     def shapes(self) -> Shapes:
         def of_regression(names: tuple[str | None, ...], rows: Any) -> Shapes:
-            shapes = (rows, self.num_states), (rows, "P?"), (rows,), (rows, rows)
-            return {name: shapes[i] for i, name in enumerate(names) if name}
+            shapes = (rows, self.num_states), (rows, "P"), (rows,), (rows, rows)
+            return {name + "?" * (name not in NEEDED): shapes[i] for i, name in enumerate(names) if name}
 
         initial, dynamics, emission = map(of_regression, NAMES, (self.num_states, self.num_states, "D"))
         return {**initial, **dynamics, **emission}
@@ -169,6 +169,8 @@ class StateSpace(Form):
 
     def redundant_dimensions(self, params: Params, held: Mapping[str, np.ndarray]) -> int:
         """Count the affine maps of the state that keep the held entries, at generic values of the others."""
+        if lacking := [bias for _, _, bias, _ in NAMES if bias not in params]:
+            raise ValueError(f"params lacks {', '.join(map(repr, lacking))}.")
         rng, size = np.random.default_rng(0), self.num_states
         at = {name: np.where(mask, params[name], rng.normal(size=mask.shape)) for name, mask in held.items()}
         at |= {names[-1]: 0.5 * (at[names[-1]] + at[names[-1]].T) for names in NAMES}

@@ -19,6 +19,7 @@ SYSTEM = dict.fromkeys(["initial_covariance", "dynamics", "dynamics_covariance"]
 SYSTEM |= dict.fromkeys(["initial_mean", "dynamics_bias"], np.zeros(2))
 SYSTEM |= {"emission": np.ones((3, 2)), "emission_bias": np.zeros(3), "emission_covariance": np.eye(3)}
 INPUTS = {"dynamics_inputs": np.ones((2, 4)), "emission_inputs": np.ones((3, 4))}
+ZEROS = {"initial_mean", "dynamics_bias", "emission_bias", *INPUTS}
 POISSON = families.Poisson()
 
 BUILT_INS = {name: (case.model(), case.params()) for name, case in CASES.items()} | {
@@ -48,7 +49,8 @@ def mistakes(params):
     yield params | {"extra": 1.0}, "unknown parameter, 'extra'"
     yield np.ones(3), "must be a dict"
     for name, value in params.items():
-        yield {other: params[other] for other in params if other != name}, f"lacks '{name}'"
+        if name not in ZEROS:
+            yield {other: params[other] for other in params if other != name}, f"lacks '{name}'"
         value = np.atleast_1d(value)
         for wrong in (np.concatenate([value, value[:1]]), np.broadcast_to(value, (5, 5, *value.shape))):
             yield params | {name: wrong}, "has shape .* must have shape"
@@ -87,8 +89,40 @@ def test_sizes_must_agree_under_jit_too(name, change, message):
 def test_axes_of_length_one_may_be_left_out(unoptimized):
     model, params = models.gaussian_mixture(2), {"weights": [0.5, 0.5], "means": (0, 100), "covariances": [1, 1]}
     x, z = jax.jit(lambda: jaxem.sample(model, params, 0, 20))()
-    assert_close(x, 100.0 * z[:, None], atol=5)
+    assert x.shape == (20,)
+    assert_close(x, 100.0 * z, atol=5)
     assert jaxem.num_parameters(model, params) == 5
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "shapes"),
+    [
+        ("HMM", {"rates": [1.0, 2.0]}, (5,)),
+        ("HMM", {"rates": [[1.0], [2.0]]}, (5, 1)),
+        ("product by key", {"a.rates": (1, 2), "b.rates": np.ones((2, 1))}, {"a": (5,), "b": (5, 1)}),
+        ("driven", {"rates": [1.0, 2.0], "transition_coefficients": [0.0, 0.0]}, {"x": (5, 1), "y": (5,)}),
+    ],
+)
+def test_draws_have_an_axis_of_columns_if_the_parameters_do(name, change, shapes):
+    (model, params), given = BUILT_INS[name], np.ones((5, 1)) if name == "driven" else None
+    x, _ = jax.eval_shape(lambda: jaxem.sample(model, params | change, 0, 5, given=given))
+    assert jax.tree.map(np.shape, x) == shapes
+
+
+def test_a_system_is_drawn_without_its_biases(unoptimized):
+    model, params = models.linear_gaussian_ssm(2), {name: SYSTEM[name] for name in SYSTEM.keys() - ZEROS}
+    assert_close(jaxem.sample(model, params, 0, 3), jaxem.sample(model, SYSTEM, 0, 3))
+    with pytest.raises(ValueError, match="lacks 'initial_mean'"):
+        jaxem.num_parameters(model, params)
+
+
+def test_a_built_in_with_another_start_may_have_more_parameters():
+    model, params = BUILT_INS["HMM"]
+    model = dataclasses.replace(model, init=None, log_prior=lambda params: -params["scale"] * params["rates"].sum())
+    assert jaxem.num_parameters(model, params | {"scale": 1.0}) == 10
+    assert jax.eval_shape(lambda: jaxem.sample(model, params | {"scale": 1.0}, 0, 5))[0].shape == (5, 3)
+    with pytest.raises(ValueError, match="must have shape"):
+        jaxem.num_parameters(model, params | {"rates": np.ones((3, 3))})
 
 
 def test_a_subclass_may_have_other_parameters(unoptimized):

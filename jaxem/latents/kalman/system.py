@@ -20,7 +20,7 @@ NAMES = (
     ("dynamics", "dynamics_inputs", "dynamics_bias", "dynamics_covariance"),
     ("emission", "emission_inputs", "emission_bias", "emission_covariance"),
 )
-_NEEDED = ("initial_covariance", "dynamics", "dynamics_covariance", "emission", "emission_covariance")
+NEEDED = ("initial_covariance", "dynamics", "dynamics_covariance", "emission", "emission_covariance")
 
 
 class Regression(NamedTuple):
@@ -102,7 +102,7 @@ def as_system(matrices: Any, num_outcomes: int | None, num_inputs: int, dtype: A
     known = [name for names in NAMES for name in names if name]
     if not isinstance(matrices, Mapping):
         raise ValueError(f"system must return a dict with keys from {known}, not a {type(matrices).__name__}.")
-    if lacking := [name for name in _NEEDED if name not in matrices]:
+    if lacking := [name for name in NEEDED if name not in matrices]:
         raise ValueError(f"The system lacks {lacking}.")
     if unknown := [name for name in matrices if name not in known]:
         raise ValueError(f"system returned the unknown {unknown}. Its keys must come from {known}.")
