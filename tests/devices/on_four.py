@@ -180,6 +180,13 @@ def test_derivatives_through_one_long_sequence():
 
 
 @pytest.mark.exhaustive
+def test_derivatives_through_one_long_linear_gaussian_sequence():
+    case, x = as_one_sequence("system"), jnp.asarray(X[::5, :1])
+    slope = jax.grad(lambda params, x: jaxem.log_likelihood(case.model, params, x).sum())
+    assert_close(slope(case.start, spread(x)), slope(case.start, x), rtol=1e-3)
+
+
+@pytest.mark.exhaustive
 def test_what_happens_in_one_shard_reaches_the_others():
     """A state that underflows in the first shard is the only one that can explain the last; then none can."""
     model, x = jaxem.models.hmm(jaxem.families.Poisson(), 2), np.zeros((20_000, 1), np.float32)

@@ -28,7 +28,7 @@ from jaxem.latents.latent import Answer, Inferred, Normal
 from jaxem.reduction import weighted
 from jaxem.relay import summed
 from jaxem.rows import untiled
-from jaxem.tracing import batch_first, shortcut
+from jaxem.tracing import batch_first, differentiated_as, shortcut
 from jaxem.trees import PyTree
 
 T = TypeVar("T")
@@ -76,8 +76,12 @@ def ask(question: Callable[..., T], system: System, series: Series, *arguments: 
     Derivatives take no shortcuts: a collapse has none where the emission loses rank, and those of a covariance can
     still be changing when it has settled.
     """
-    plain = functools.partial(_run, question, thrifty=False)
-    run = jax.custom_jvp(functools.partial(_run, question, thrifty=True))
+    plain, thrifty = (functools.partial(_run, question, thrifty=each) for each in (False, True))
+    if series.spread:
+        # A rule is traced only once a derivative is taken, when the shards' axis may no longer have its name.
+        value = thrifty(*lax.stop_gradient((system, series)), arguments)
+        return differentiated_as(value, plain(system, series, arguments))
+    run = jax.custom_jvp(thrifty)
     run.defjvp(lambda primals, tangents: jax.jvp(plain, primals, tangents))
     return run(system, series, arguments)
 
