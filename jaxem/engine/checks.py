@@ -193,7 +193,7 @@ def overruns(score: Callable[[Params, Array], Array], params: Params, num_values
             longer = jnp.pad(leaf, widths, mode="edge"), jnp.pad(leaf, widths, constant_values=jnp.nan)
             try:
                 plain, copied, poisoned = (scores(i, each) for each in (leaf, *longer))
-            except (TypeError, ValueError, LookupError):
+            except Exception:
                 continue  # Its length matters to the function, or a drawn row is not what the function reads.
             found["/".join(path)] = jnp.isclose(plain, copied).all() & jnp.isnan(poisoned[1])
     return found

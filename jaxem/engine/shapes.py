@@ -46,8 +46,8 @@ def flat_as_given(model: Model, params: Any, data: PyTree) -> PyTree:
 
 def outcome_places(form: Form | None, data: PyTree) -> dict[Path, int]:
     """Return where each array of outcomes is among the leaves of the data."""
-    structure = jax.tree.structure(data)
-    return trees.by_path((form or Form()).outcomes(jax.tree.unflatten(structure, range(structure.num_leaves))))
+    leaves, structure = jax.tree.flatten(data)
+    return trees.by_path((form or Form()).outcomes(jax.tree.unflatten(structure, range(len(leaves)))))
 
 
 def _declared(model: Model, given: Params) -> dict[Path, Shape]:

@@ -156,6 +156,14 @@ def test_a_users_parameter_that_is_too_short_is_refused(unoptimized):
         jaxem.sample(chain, CHAIN | {"transitions": [[0.5, 0.5]], "means": [0.0, 1.0]}, 0, 3)
 
 
+def test_draws_need_not_be_what_log_joint_reads():
+    def log_joint(params, x, z):
+        return -((x.get("y") - params["shift"][0] - z) ** 2)
+
+    model = jaxem.Model(log_joint, jaxem.Discrete(2), prepare=lambda y: {"y": y}, sample=lambda params, key: (0.5, 1))
+    assert jax.eval_shape(lambda: jaxem.sample(model, {"shift": [0.0]}, 0, 3))[0].shape == (3,)
+
+
 def test_a_posterior_from_another_model_is_refused():
     x, params = np.arange(8.0), {"initial": [1.0], "transitions": [[1.0]], "rates": [1.0]}
     posterior = jaxem.e_step(models.hmm(POISSON, 1), params, x)
