@@ -3,7 +3,7 @@
 from typing import Any
 
 from jaxem.arrays import as_labels
-from jaxem.latents.discrete import Enumerated
+from jaxem.latents.discrete import Discrete, Enumerated
 from jaxem.latents.latent import Sequential
 from jaxem.model import Model
 
@@ -13,6 +13,11 @@ def checked_labels(model: Model, labels: Any, size: int) -> Any:
     if labels is None:
         return None
     return as_labels(labels, size, getattr(model.latent, "num_states", model.latent.num_values))
+
+
+def is_always_grouped(model: Model) -> bool:
+    """Tell whether z has a term of its own, which counts once a group. Without `groups`, each row is then one."""
+    return isinstance(model.latent, Discrete) and model.latent.log_latent is not None
 
 
 def refuse_meaningless(model: Model, *, labels: Any, lengths: Any, groups: Any = None) -> None:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxem import extents, sequences, trees
-from jaxem.annotations import checked_labels, refuse_meaningless
+from jaxem.annotations import checked_labels, is_always_grouped, refuse_meaningless
 from jaxem.arrays import (
     arithmetic_dtype,
     as_array,
@@ -19,6 +19,7 @@ from jaxem.arrays import (
     shaped,
     to_device,
 )
+from jaxem.groups import number_groups
 from jaxem.latents.discrete import Discrete
 from jaxem.latents.latent import Sequential
 from jaxem.model import Model
@@ -29,7 +30,6 @@ from jaxem.scale import files, spreading, streamed
 from jaxem.scale.sharded import Sharded, everywhere, find_shards
 from jaxem.scale.stream import Stream, refuse_beside_stream
 from jaxem.trees import PyTree
-from jaxem.units import number_groups
 
 
 def as_rows(
@@ -50,7 +50,7 @@ def as_rows(
     """
     latent = model.latent
     refuse_meaningless(model, labels=labels, lengths=lengths, groups=groups)
-    grouped = groups is not None or (isinstance(latent, Discrete) and latent.log_latent is not None)
+    grouped = groups is not None or is_always_grouped(model)
     shards = find_shards(data, devices)
     placed = None
     if isinstance(data, Stream):

@@ -9,13 +9,13 @@ import numpy as np
 from jaxem import extents, trees
 from jaxem.annotations import checked_labels, refuse_meaningless
 from jaxem.arrays import as_array, as_arrays, count_rows, shaped
+from jaxem.groups import end_to_end, gathering, name_groups
 from jaxem.latents.latent import Sequential
 from jaxem.model import Model
 from jaxem.parts import leading
 from jaxem.scale.ahead import Ahead
 from jaxem.scale.stream import Chunk, Slices, Stream, unmapped
 from jaxem.trees import PyTree
-from jaxem.units import end_to_end, gathering, name_groups
 
 
 class Groups(NamedTuple):

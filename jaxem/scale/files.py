@@ -8,8 +8,8 @@ import numpy as np
 from jaxem import trees
 from jaxem.arrays import as_array, count_rows, shaped
 from jaxem.extents import Extent
+from jaxem.groups import runs_of_groups
 from jaxem.scale.stream import Chunk, Slices
-from jaxem.units import runs_of_groups
 
 _CHUNK_BYTES = 1 << 23
 # A smaller file is read once and kept.

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 
 from jaxem import indexing
+from jaxem.annotations import is_always_grouped
 from jaxem.extents import Extent
-from jaxem.latents.discrete import Discrete
 from jaxem.latents.latent import Sequential
 from jaxem.model import Model
 from jaxem.rows import FEW_ROWS, Rows, Tally
@@ -33,7 +33,7 @@ class Pieces:
     """
 
     def __init__(self, model: Model, stream: Stream) -> None:
-        self.reader, self._latent, self._ahead = Reader(model, stream), model.latent, Ahead(lambda key: self._cut(*key))
+        self.reader, self._model, self._ahead = Reader(model, stream), model, Ahead(lambda key: self._cut(*key))
         self.lags = model.latent.lags if isinstance(model.latent, Sequential) else 0
         self.division: Division | None = None
         self.tally: Tally | None = None
@@ -41,7 +41,7 @@ class Pieces:
 
     def measure(self, num_devices: int, every_row: bool) -> None:
         """Read every chunk once, and plan the pieces. If `every_row` is asked about, none is dropped for its weight."""
-        reader, latent, outlines = self.reader, self._latent, []
+        reader, latent, outlines = self.reader, self._model.latent, []
         reader.measure(lambda table: outlines.append(_Outline.of(table)))
         named = any(each.names is not None for each in outlines)
         members = _numbered(outlines) if named else None
@@ -50,7 +50,7 @@ class Pieces:
             reader.keep_every_row()
         self.size, (data, weights, _) = reader.size, reader.example
         self.together = num_devices if self.size > FEW_ROWS else 1
-        tied = named or isinstance(latent, Sequential) or (isinstance(latent, Discrete) and latent.log_latent)
+        tied = named or isinstance(latent, Sequential) or is_always_grouped(self._model)
         self.width = sum(leaf.nbytes for leaf in jax.tree.leaves(reader.example))
         if tied or latent.approximate:
             like = jax.tree.map(lambda leaf: np.broadcast_to(leaf, (self.size, *leaf.shape[1:])), data)

@@ -12,13 +12,14 @@ from jax.sharding import PartitionSpec
 
 from jaxem import trees
 from jaxem.extents import Extent
+from jaxem.groups import end_to_end
 from jaxem.indexing import is_readable, pick, stood_in
 from jaxem.latents.latent import Sequential
 from jaxem.rows import FEW_ROWS, Rows, Tally
 from jaxem.scale.division import Division
 from jaxem.scale.sharded import Sharded
 from jaxem.sequences import Packing, into_lanes
-from jaxem.units import Home, end_to_end
+from jaxem.units import Home
 
 # If one unit has more of the rows than this, it is faster to share it out.
 _LARGEST_SHARE = 0.75

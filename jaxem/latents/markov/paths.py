@@ -47,9 +47,8 @@ def trace_back(trellis: Trellis, ahead: Forward, key: Array | None) -> Array:
         # Entry c takes the end of lane c + 1 to the end of lane c. The first lane opens a sequence, so from any state
         # it asks for the last lane's own end.
         maps = rolled(origins, -1, trellis.spread)
-        return sweep(prefixes(lambda a, b: jnp.take_along_axis(a, b, axis=0), maps, trellis.spread, reverse=True)[:1])[
-            1
-        ]
+        ends = prefixes(lambda a, b: jnp.take_along_axis(a, b, axis=0), maps, trellis.spread, reverse=True)
+        return sweep(ends[:1])[1]
 
     if not trellis.cut:
         return sweep(own_ends)[1]
