@@ -65,6 +65,10 @@ def only_where(defined: Any, values: PyTree) -> PyTree:
 
 def stood_in(real: Any, values: PyTree, row: Any) -> PyTree:
     """Put copies of one row in place of those that are not `real`, on the device."""
-    return jax.tree.map(
-        lambda leaf: jnp.where(trees.along_rows(real, leaf), leaf, jnp.take(leaf, jnp.stack([row]), axis=0)), values
-    )
+
+    def fill(leaf: Any) -> Any:
+        # To index one row, GPUs would gather all the shards.
+        only = jnp.where(trees.along_rows(jnp.arange(len(leaf)) == row, leaf), leaf, jnp.zeros_like(leaf))
+        return jnp.where(trees.along_rows(real, leaf), leaf, only.sum(0, leaf.dtype, keepdims=True))
+
+    return jax.tree.map(fill, values)

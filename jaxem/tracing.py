@@ -1,7 +1,7 @@
 """Tools that keep a computation fast and accurate under JAX's transformations."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -40,6 +40,17 @@ def shortcut(applies: Array, quick: Callable[[], T], general: Callable[[], T]) -
     Under `vmap` a plain `cond` runs both branches. Here all lanes take the general one if any needs it.
     """
     return lax.cond(_in_every_lane(applies), quick, general)
+
+
+def first_applicable(ways: Sequence[tuple[Array | bool, Callable[[], T]]]) -> T:
+    """Like `shortcut`, among several ways, of which the last always applies.
+
+    Nested shortcuts would do, but on GPUs XLA gathers the shards of an inner conditional's result.
+    """
+    if len(ways) == 1:
+        return ways[0][1]()
+    applicable = jnp.stack([_in_every_lane(jnp.asarray(applies)) for applies, _ in ways])
+    return lax.switch(jnp.argmax(applicable), [way for _, way in ways])
 
 
 def batch_first(tree: T) -> T:

@@ -1,6 +1,7 @@
 """Scoring a block of rows: which kernel to use, and the remainder that goes with it."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from jaxem.latents.discrete import Posterior
 from jaxem.latents.latent import Subject
 from jaxem.reduction import Block, block_size, map_blocks
 from jaxem.rows import tiled
-from jaxem.tracing import shortcut
+from jaxem.tracing import first_applicable
 from jaxem.trees import PyTree
 
 T = TypeVar("T")
@@ -22,10 +23,7 @@ Builder = Callable[[Params], Kernel]
 
 def for_gaps(problem: Problem, function: Callable[[int], T]) -> T:
     """Call `function` with a static bound on the missing entries of a row."""
-    rows = problem.rows
-    if rows.gaps is not None:
-        return function(rows.gaps)
-    return shortcut(~problem.survey.incomplete, lambda: function(0), lambda: function(rows.num_columns))
+    return first_applicable([(holds, functools.partial(function, gaps)) for holds, gaps in _bounds_on_gaps(problem)])
 
 
 def with_best_kernel(
@@ -33,19 +31,18 @@ def with_best_kernel(
 ) -> T:
     """Call `run` with the fastest way to build a kernel that is accurate at `params`, and the bound on the gaps."""
 
-    def choose(gaps: int) -> T:
+    def ways(holds: Array | bool, gaps: int) -> Iterator[tuple[Array | bool, Callable[[], T]]]:
         def exact(params: Params) -> Kernel:
             return problem.scorer.kernel(params, Setting(offsets(params), gaps))
 
         def fast(params: Params) -> Any:
             return fast_kernel_of(problem, params, Setting(offsets(params), gaps))
 
-        kernel = fast(params)
-        if kernel is None:
-            return run(exact, gaps)
-        return shortcut(is_trusted(problem, kernel), lambda: run(fast, gaps), lambda: run(exact, gaps))
+        if (kernel := fast(params)) is not None:
+            yield holds & is_trusted(problem, kernel), lambda: run(fast, gaps)
+        yield holds, lambda: run(exact, gaps)
 
-    return for_gaps(problem, choose)
+    return first_applicable([way for bound in _bounds_on_gaps(problem) for way in ways(*bound)])
 
 
 def fast_kernel_of(problem: Problem, params: Params, setting: Setting) -> Kernel | None:
@@ -132,6 +129,11 @@ def with_subject(problem: Problem, params: Params, function: Callable[[Subject],
 
     scores = with_best_kernel(problem, params, lambda at: offsets_of(problem, at) if fitting else zeros, tabulate)
     return function(problem.subject._replace(scores=scores))
+
+
+def _bounds_on_gaps(problem: Problem) -> list[tuple[Array | bool, int]]:
+    rows = problem.rows
+    return [(~problem.survey.incomplete, 0), (True, rows.num_columns)] if rows.gaps is None else [(True, rows.gaps)]
 
 
 def _width(problem: Problem, kernel: Kernel) -> int:
