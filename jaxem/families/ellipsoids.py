@@ -5,9 +5,11 @@ entries are integrated out exactly. Inside a block, observations lie on the last
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -157,7 +159,14 @@ class Ellipsoids:
             residuals -= unit[:, :, 0] * (unit[:, :, 0] * residuals).sum(1, keepdims=True)
             return residuals, jnp.where(later == t, unit, rest), log_volume + 0.5 * jnp.log(squared)
 
-        return lax.fori_loop(0, gaps, sweep, (residuals, basis, jnp.zeros_like(residuals[:, 0])))
+        # In stretches, a derivative stores a few of the bases and not all. To repeat the last sweep changes nothing.
+        length, recomputed = math.isqrt(gaps), functools.partial(jax.checkpoint, prevent_cse=False)
+
+        @recomputed
+        def stretch(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            return lax.fori_loop(0, length, recomputed(lambda t, carry: sweep(index * length + t, carry)), carry)
+
+        return lax.fori_loop(0, -(-gaps // length), stretch, (residuals, basis, jnp.zeros_like(residuals[:, 0])))
 
     def expected_distances(self, moments: Moments) -> Array:
         """Return the mean squared Mahalanobis distance, (K,), of data with these moments."""
