@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxem.tracing import differentiated_as, without_derivatives
 from jaxem.trees import along_rows
 
 T = TypeVar("T")
@@ -53,9 +54,8 @@ def prefixes(compose: Callable[[T, T], T], elements: T, spread: bool, reverse: b
         _doubled(compose, ends, reverse),
         own,
     )
-    outermost = lax.axis_index(SHARDS) == (lax.axis_size(SHARDS) - 1 if reverse else 0)
     joined = compose(own, others) if reverse else compose(others, own)
-    return jax.tree.map(lambda alone, new: jnp.where(outermost, alone, new), own, joined)
+    return jax.tree.map(lambda alone, new: jnp.where(_is_outermost(reverse), alone, new), own, joined)
 
 
 def entries(
@@ -63,8 +63,33 @@ def entries(
 ) -> Array:
     """Return the state that each lane is entered with, where `cross(state, *lane)` is the one that it hands on.
 
-    The first lane's `start` enters them all. Every shard goes through the lanes of all.
+    The first lane's `start` enters them all. An accelerator has too many lanes to take them in turn.
     """
+    found = _in_turn(cross, start, lanes, spread, reverse)
+    if jax.default_backend() == "cpu":
+        return found
+    return differentiated_as(without_derivatives(lambda: _at_once(cross, start, lanes, spread, reverse)), found)
+
+
+def _at_once(cross: Callable[..., Array], start: Array, lanes: tuple[Array, ...], spread: bool, reverse: bool) -> Array:
+    """Let all lanes hand on their states until none changes.
+
+    Each round settles at least one more lane, and a few settle all if the past fades within a lane.
+    """
+    count, start = start.shape[-1], _gathered(start[..., 0], 0)[0] if spread else start[..., 0]
+    starts = jnp.broadcast_to(start[..., None], (*start.shape, count))
+    outermost = (jnp.arange(count) == (count - 1 if reverse else 0)) & (_is_outermost(reverse) if spread else True)
+
+    def hand_on(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        states = rolled(jax.vmap(cross, -1, -1)(carry[0], *lanes), -1 if reverse else 1, spread)
+        states = jnp.where(jnp.broadcast_to(outermost, states.shape), starts, states)
+        return states, in_all(jnp.array_equal(states, carry[0], equal_nan=True), spread)
+
+    return lax.while_loop(lambda carry: ~carry[1], hand_on, (starts, jnp.array(False)))[0]
+
+
+def _in_turn(cross: Callable[..., Array], start: Array, lanes: tuple[Array, ...], spread: bool, reverse: bool) -> Array:
+    """Every shard goes through the lanes of all."""
     entering, *each_lane = (jnp.moveaxis(each, -1, 0) for each in (start, *lanes))
     if spread:
         entering, *each_lane = (lax.collapse(_gathered(each, 0), 0, 2) for each in (entering[:1], *each_lane))
@@ -78,6 +103,10 @@ def _gathered(values: Array, axis: int) -> Array:
     """Stack the shards' values. An `all_gather` would be left in pieces, to be fetched in each turn of a loop."""
     own = jnp.arange(lax.axis_size(SHARDS)) == lax.axis_index(SHARDS)
     return jnp.moveaxis(lax.psum(jnp.where(along_rows(own, values[None]), values[None], 0), SHARDS), 0, axis)
+
+
+def _is_outermost(reverse: bool) -> Array:
+    return lax.axis_index(SHARDS) == (lax.axis_size(SHARDS) - 1 if reverse else 0)
 
 
 def _of_neighbour(of_shards: Array, shift: int) -> Array:

@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import pykalman
 import pytest
 
 import jaxem
@@ -44,6 +45,14 @@ def test_memory_of_a_whole_fit(name, unoptimized):
     assert numbers < (128 if isinstance(model.latent, Sequential) else 24)
 
 
+@pytest.mark.exhaustive
+def test_complete_data_does_not_pay_much_for_the_gaps_it_might_have_had(unoptimized):
+    work = Work("full", 100_000, 64, 64)
+    fit, start = jax.jit(lambda x, start: jaxem.fit(work.model(), x, start).params), work._replace(n=1).simulate()[1]
+    program = fit.lower(jax.ShapeDtypeStruct((work.n, work.d), np.float32), start).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 1e9
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_lowering(name, as_accelerator):
     model, data = MODELS[name]
@@ -76,3 +85,15 @@ def test_a_chain_counts_its_pairs_after_the_scan(as_accelerator, unoptimized):
     x, start = work.simulate()
     pairs = recursion(*potentials(start, x[0]))[2].sum(0)
     assert_close(jaxem.step(work.model(), start, x)["transitions"], pairs / pairs.sum(1, keepdims=True))
+
+
+@pytest.mark.parametrize("noise", [1, 1e-6])
+def test_the_lanes_of_a_long_series_are_joined_at_once(noise, as_accelerator, unoptimized, rng):
+    """With next to no noise, the state is never forgotten."""
+    y = np.where(np.arange(3000) % 7, rng.normal(size=3000), np.nan)[:, None]
+    params = {f"{part}_covariance": np.eye(1) for part in ("initial", "emission")} | {"dynamics_covariance": [[noise]]}
+    params |= {"dynamics": [[1.0]], "emission": [[1.0]], "initial_mean": [0.0]}
+    params |= {"dynamics_bias": [0.0], "emission_bias": [0.0]}
+    peer = pykalman.KalmanFilter([[1]], [[1]], [[noise]], [[1]], initial_state_covariance=[[1]])
+    found = jaxem.posterior(jaxem.models.linear_gaussian_ssm(1), params, y)
+    assert_close(tuple(found), peer.smooth(np.ma.masked_invalid(y)), atol=1e-4, rtol=1e-3)
