@@ -170,7 +170,9 @@ def _guarded_pass(problem: Problem, params: Params, setting: Setting, settled: b
         def sums(block: Block) -> tuple[Array, PyTree]:
             posterior, accumulate = run_kernel(problem, params, kernel, block)
             evidence = posterior.log_evidence if problem.is_local else jnp.zeros_like(block.weights)
-            return weighted(evidence, block.weights).sum(), accumulate(posterior)
+            # In a shard on a CPU, a sum to one number is eight times as slow as one to a few.
+            evidence = jnp.pad(weighted(evidence, block.weights), (0, -len(evidence) % 16))
+            return evidence.reshape(-1, 16).sum(0), accumulate(posterior)
 
         evidence, raw = sum_blocks(sums, problem.rows, block_size_for(problem, kernel))
         stats, accurate = kernel.finish(raw)
@@ -179,7 +181,7 @@ def _guarded_pass(problem: Problem, params: Params, setting: Setting, settled: b
         cancellation = kernel.cancellation(stats) if callable(kernel.cancellation) else kernel.cancellation
         sizes = 4 + cancellation if kernel.rescore is None else 0
         cancelled = jnp.where(stats.counts > 0, stats.counts * sizes, 0).sum()
-        return _Totals(evidence, lax.stop_gradient(cancelled), stats, jnp.asarray(accurate))
+        return _Totals(evidence.sum(), lax.stop_gradient(cancelled), stats, jnp.asarray(accurate))
 
     @jax.jit
     def exact(previous: Statistics | None) -> _Totals:
