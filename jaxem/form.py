@@ -9,6 +9,7 @@ remainder is any function, and takes the general path. The defaults here put not
 """
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -43,6 +44,29 @@ class Setting(NamedTuple):
     offsets: Array
     gaps: int
     previous: Statistics | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    """A kernel's `block` that declares its scores to be one product, so that an accelerator can fuse the pass.
+
+    Unless the kernel has a `rescore`, its sums are those of the features.
+
+    Attributes:
+        natural: (K, F), the coefficients of the features.
+        features: maps the rows less the `centre`, (D, B), to (F, B). The first is 1, and the others grow in size
+            with the sizes of the entries.
+        unit: the scores must be right to a small part of it.
+    """
+
+    block: Callable[[PyTree], tuple[Array, Callable[[Posterior], PyTree]]]
+    natural: Array
+    centre: Array
+    features: Callable[[Array], Array]
+    unit: Array | float = 1.0
+
+    def __call__(self, x: PyTree) -> tuple[Array, Callable[[Posterior], PyTree]]:
+        return self.block(x)
 
 
 class Kernel(NamedTuple):

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jaxem import trees
 from jaxem.engine import piecewise
+from jaxem.engine.fusing import fused_if_possible
 from jaxem.engine.paths import fast, on_best_path
 from jaxem.engine.problem import Problem
 from jaxem.engine.scoring import (
@@ -164,7 +165,7 @@ def map_posterior(problem: Problem, params: Params, function: Callable[[Block, P
 def _guarded_pass(problem: Problem, params: Params, setting: Setting, settled: bool) -> _Totals:
     can_fail = False
 
-    def run(kernel: Kernel) -> _Totals:
+    def run(kernel: Kernel, *, mended: bool = False) -> _Totals:
         nonlocal can_fail
 
         def sums(block: Block) -> tuple[Array, PyTree]:
@@ -174,14 +175,19 @@ def _guarded_pass(problem: Problem, params: Params, setting: Setting, settled: b
             evidence = jnp.pad(weighted(evidence, block.weights), (0, -len(evidence) % 16))
             return evidence.reshape(-1, 16).sum(0), accumulate(posterior)
 
-        evidence, raw = sum_blocks(sums, problem.rows, block_size_for(problem, kernel))
+        def plainly() -> tuple[Array, PyTree]:
+            evidence, raw = sum_blocks(sums, problem.rows, block_size_for(problem, kernel))
+            return evidence.sum(), raw
+
+        # A fused pass can fail, so it is tried only where it would be mended.
+        evidence, raw, in_range = fused_if_possible(problem, kernel, plainly) if mended else (*plainly(), True)
         stats, accurate = kernel.finish(raw)
         can_fail = accurate is not True
         # A log density has terms of order one even where they sum to nothing. Rescored values may have any unit.
         cancellation = kernel.cancellation(stats) if callable(kernel.cancellation) else kernel.cancellation
         sizes = 4 + cancellation if kernel.rescore is None else 0
         cancelled = jnp.where(stats.counts > 0, stats.counts * sizes, 0).sum()
-        return _Totals(evidence.sum(), lax.stop_gradient(cancelled), stats, jnp.asarray(accurate))
+        return _Totals(evidence, lax.stop_gradient(cancelled), stats, jnp.asarray(accurate & in_range))
 
     @jax.jit
     def exact(previous: Statistics | None) -> _Totals:
@@ -194,7 +200,9 @@ def _guarded_pass(problem: Problem, params: Params, setting: Setting, settled: b
     attempts = _ATTEMPTS if can_fail and not settled else 1
     if fast is None and attempts == 1:
         return exact(None)
-    first = blank if fast is None else shortcut(is_trusted(problem, fast), lambda: run(fast), lambda: blank)
+    first = (
+        blank if fast is None else shortcut(is_trusted(problem, fast), lambda: run(fast, mended=True), lambda: blank)
+    )
 
     def mend(totals: _Totals, _: None) -> tuple[_Totals, None]:
         return shortcut(totals.accurate, lambda: totals, lambda: exact(lax.stop_gradient(totals.stats))), None

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxem.families.ellipsoids import AlignedEllipsoids, Ellipsoids, Moments
-from jaxem.form import Kernel, Setting, Statistics, cancellation_limit, ratio_or, smallest_count
+from jaxem.form import Kernel, Linear, Setting, Statistics, cancellation_limit, ratio_or, smallest_count
 from jaxem.latents.discrete import IMPOSSIBLE, Posterior
 from jaxem.linalg import LOG_2PI
 from jaxem.tracing import written_out
@@ -41,7 +41,9 @@ def quadratic_kernel(normals: Ellipsoids, setting: Setting, refit: Refit) -> Ker
         fine = _cancellation(refitted, centre) < cancellation_limit(sums.dtype)
         return Statistics(counts, moments), (fine | (counts <= smallest_count(sums.dtype))).all()
 
-    return Kernel(block, finish, num_components + natural.shape[1], jnp.where(alive, _cancellation(normals, centre), 0))
+    cancellation = jnp.where(alive, _cancellation(normals, centre), 0)
+    width = num_components + natural.shape[1]
+    return Kernel(block if setting.gaps else Linear(block, natural, centre, features), finish, width, cancellation)
 
 
 def _cancellation(normals: Ellipsoids, centre: Array) -> Array:

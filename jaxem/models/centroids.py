@@ -15,7 +15,7 @@ from jaxem.families import deviations
 from jaxem.families.ellipsoids import AlignedEllipsoids, Ellipsoids
 from jaxem.families.family import Family, group_means
 from jaxem.families.gaussian import Gaussian
-from jaxem.form import Kernel, Params, Setting, Shapes, Statistics, Summary, cancellation_limit, ratio_or
+from jaxem.form import Kernel, Linear, Params, Setting, Shapes, Statistics, Summary, cancellation_limit, ratio_or
 from jaxem.latents.choosing import FEW_VALUES
 from jaxem.latents.discrete import Discrete, Posterior
 from jaxem.model import Model
@@ -149,11 +149,13 @@ class _Hard(Family):
 
     def fast_kernel(self, params: Params, setting: Setting) -> Kernel:
         size, num_columns = params["means"].shape
-        if jax.default_backend() == "cpu" and not setting.gaps and size <= FEW_VALUES and num_columns <= _FEW_COLUMNS:
+        on_cpu = jax.default_backend() == "cpu"
+        if on_cpu and not setting.gaps and size <= FEW_VALUES and num_columns <= _FEW_COLUMNS:
             return _unrolled_kernel(params["means"])
         centre = lax.stop_gradient(params["means"].mean(0, keepdims=True))
         means = params["means"] - centre
-        norms, few = (means**2).sum(1), size <= _FEW_CENTRES and not setting.gaps
+        norms, few = (means**2).sum(1), on_cpu and size <= _FEW_CENTRES and not setting.gaps
+        natural = jnp.concatenate([-norms[:, None], 2 * means], 1)
 
         def scores(x: Array) -> Array:
             if few:
@@ -162,9 +164,8 @@ class _Hard(Family):
             if setting.gaps:
                 return _scores_with_gaps(x, params["means"], centre)
             x = (x - centre).T
-            natural, ones = jnp.concatenate([2 * means, -norms[:, None]], 1), jnp.ones_like(x[:1])
             # With many columns, the product's own transposition is faster than a copy with rows last.
-            return natural @ (jnp.concatenate([x, ones]) if len(x) < 32 else jnp.concatenate([x.T, ones.T], 1).T)
+            return natural @ (_lifted(x) if len(x) < 32 else jnp.concatenate([jnp.ones_like(x.T[:, :1]), x.T], 1).T)
 
         # Only the choice rests on the expanded distances, so their error must be small beside the centres' gaps.
         gaps = norms[:, None] + norms[None] - 2 * means @ means.T + jnp.diag(jnp.full_like(norms, jnp.inf))
@@ -172,7 +173,8 @@ class _Hard(Family):
         cancellation, width = lax.stop_gradient(terms / jnp.maximum(gaps.min(1), 0)), size + 2 * num_columns
         # So few operations run best on blocks that are long enough to be shared between cores.
         kernel = _kernel(params["means"], setting, scores, 0 if few and width <= _FEW_CENTRES else max(width, 256))
-        return kernel._replace(cancellation=cancellation)
+        block = kernel.block if setting.gaps else Linear(kernel.block, natural, centre, _lifted, unit=gaps.min())
+        return kernel._replace(block=block, cancellation=cancellation)
 
     def q(self, params: Params, stats: Statistics) -> Array:
         return -(stats.values.observed * (stats.values.means - params["means"]) ** 2).sum()
@@ -184,6 +186,10 @@ class _Hard(Family):
 
     def fill(self, params: Params, x: Array, probabilities: Array, gaps: int) -> Array:
         return probabilities.T @ params["means"]
+
+
+def _lifted(x: Array) -> Array:
+    return jnp.concatenate([jnp.ones_like(x[:1]), x])
 
 
 def _residuals(x: Array, centres: Array) -> Array:

@@ -1,0 +1,3 @@
+import jax
+
+ON_CARD = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
