@@ -11,7 +11,7 @@ from benchmarks.accelerator.works import WORKS, Work
 from jaxem.latents.grouping import group_sums
 from jaxem.latents.latent import Sequential
 from tests.chains import potentials, recursion
-from tests.helpers import assert_close
+from tests.helpers import assert_close, gaussian_start, gaussian_step
 
 MODELS = catalogue(40_000)
 
@@ -78,6 +78,12 @@ def test_sums_of_many_groups(concentration, as_accelerator, rng):
     groups[:70], values = -1, rng.normal(size=(13_001, 3)).astype(np.float32)
     expected = (groups == np.arange(200)[:, None]) @ values.astype(float)
     assert_close(jax.jit(group_sums, static_argnums=2)(groups, values, 200), expected, atol=1e-4)
+
+
+def test_sums_over_long_blocks_do_not_drift(as_accelerator, rng):
+    x = rng.normal(100, 1, (2_000_000, 1)).astype(np.float32)
+    start = gaussian_start([[100.0]])
+    assert_close(jaxem.step(jaxem.models.gaussian_mixture(1), start, x), gaussian_step(start, x), rtol=5e-6, atol=0)
 
 
 def test_a_chain_counts_its_pairs_after_the_scan(as_accelerator, unoptimized):

@@ -25,6 +25,7 @@ __all__ = ["IMPOSSIBLE", "Discrete", "Enumerated", "LogJoint", "Posterior", "fir
 
 # Stands for log 0 where -inf would turn a product, or its derivative, into NaN.
 IMPOSSIBLE = -1e30
+_LONGEST_SUM = 4096
 
 
 class Posterior(NamedTuple):
@@ -59,6 +60,9 @@ class Posterior(NamedTuple):
         if self.choices is not None:
             return group_sums(self.choices, features.T * self.weights[:, None], len(self.scores))
         responsibilities = self.responsibilities
+        if jax.default_backend() != "cpu" and len(self.weights) > _LONGEST_SUM:
+            # A product may add its terms one by one, and would drift over a block of a million rows.
+            return jnp.einsum("kcb,fcb->ckf", _in_runs(responsibilities), _in_runs(features)).sum(0)
         # XLA's CPU library transposes the right operand, so that should be the smaller one.
         # Without the barrier, XLA would fold the last transpose into the product and swap them back.
         # In a shard, XLA would carry out an operand's written transpose, which `inner` does without.
@@ -197,6 +201,10 @@ class Discrete(Enumerated):
         scores = jnp.where(ruled_out, IMPOSSIBLE, scores).T + self._log_latents(params).astype(rows.dtype)[:, None]
         groups = self.infer(scores, Rows(units.weights), units.weights)
         return groups._replace(log_evidence=groups.log_evidence + units.total(counts * top)[:, 0]), units.owners
+
+
+def _in_runs(table: Array) -> Array:
+    return jnp.pad(table, ((0, 0), (0, -table.shape[1] % _LONGEST_SUM))).reshape(len(table), -1, _LONGEST_SUM)
 
 
 def floored(scores: Array) -> Array:
