@@ -14,7 +14,7 @@ from jaxem.constraints import Constraint, simplex
 from jaxem.form import ratio_or, safe_log, smallest_count
 from jaxem.latents.discrete import IMPOSSIBLE, Discrete, Enumerated, floored
 from jaxem.latents.latent import Addends, Answer, Forecast, Inferred, Sequential, Subject, Term, scalar_from
-from jaxem.latents.markov import future, messages
+from jaxem.latents.markov import future, messages, shortcuts
 from jaxem.latents.markov.arithmetic import LOGARITHMS, MAXIMA, SCALED, Logarithms
 from jaxem.latents.markov.messages import Trellis
 from jaxem.latents.markov.paths import trace_back
@@ -181,7 +181,7 @@ class MarkovChain(Enumerated, Sequential):
         return Answer(smoothed.log_evidence, marginals / marginals.sum(1, keepdims=True))
 
     def filtered(self, subject: Subject, params: PyTree) -> Answer:
-        evidence, probabilities = messages.filtered(self._trellis(subject, params))
+        evidence, probabilities = shortcuts.filtered(self._trellis(subject, params))
         return Answer(_evidence(evidence), _by_row(probabilities))
 
     def pairs(self, subject: Subject, params: PyTree) -> Answer:
@@ -197,12 +197,12 @@ class MarkovChain(Enumerated, Sequential):
 
     def mode(self, subject: Subject, params: PyTree) -> Answer:
         trellis = self._trellis(subject, params)
-        ahead = messages.only_forward(MAXIMA, trellis)
+        ahead = shortcuts.only_forward(MAXIMA, trellis)
         return Answer(_evidence(ahead.log_evidence), trace_back(trellis, ahead, None).ravel())
 
     def draw(self, subject: Subject, params: PyTree, keys: Array) -> Answer:
         trellis = self._trellis(subject, params)
-        ahead = messages.only_forward(LOGARITHMS, trellis)
+        ahead = shortcuts.only_forward(LOGARITHMS, trellis)
         return Answer(
             _evidence(ahead.log_evidence), jax.vmap(lambda key: trace_back(trellis, ahead, key).ravel())(keys).T
         )
@@ -267,7 +267,7 @@ class MarkovChain(Enumerated, Sequential):
         careful = jax.jit(lambda: run(LOGARITHMS))
 
         def guarded() -> _Smoothed:
-            evidence, back = messages.smoothed(trellis)
+            evidence, back = shortcuts.smoothed(trellis)
             quick = _Smoothed(_evidence(evidence), back.marginals, Belief(back.counts, None), back.accurate)
             return lax.while_loop(lambda s: ~s.accurate, lambda _: careful(), quick)
 
