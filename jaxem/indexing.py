@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxem import trees
+from jaxem.parts import zero_unless
 from jaxem.trees import PyTree
 
 # In entries. NumPy reads a CPU's arrays where they lie.
@@ -68,7 +69,7 @@ def stood_in(real: Any, values: PyTree, row: Any) -> PyTree:
 
     def fill(leaf: Any) -> Any:
         # To index one row, GPUs would gather all the shards.
-        only = jnp.where(trees.along_rows(jnp.arange(len(leaf)) == row, leaf), leaf, jnp.zeros_like(leaf))
+        only = zero_unless(jnp.arange(len(leaf)) == row, leaf)
         return jnp.where(trees.along_rows(real, leaf), leaf, only.sum(0, leaf.dtype, keepdims=True))
 
     return jax.tree.map(fill, values)

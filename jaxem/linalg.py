@@ -32,6 +32,17 @@ def outer(left: Array, right: Array) -> Array:
     return left[..., :, None] * right[..., None, :]
 
 
+def with_ones(table: Array) -> Array:
+    """Put a row of ones above a table (D, B)."""
+    return jnp.concatenate([jnp.ones_like(table[:1]), table])
+
+
+def in_runs(array: Array, length: int, axis: int = 0) -> Array:
+    """Cut an axis into runs of this length, on a new axis after it. Zeros fill the last run."""
+    widths = [(0, -size % length if i == axis else 0) for i, size in enumerate(array.shape)]
+    return jnp.pad(array, widths).reshape(*array.shape[:axis], -1, length, *array.shape[axis + 1 :])
+
+
 def symmetrize(matrices: Array) -> Array:
     """Return the symmetric part of each matrix."""
     return 0.5 * (matrices + matrices.mT)

@@ -26,6 +26,7 @@ from jaxem.engine.scoring import (
 from jaxem.form import Kernel, Params, Setting, Statistics
 from jaxem.latents.discrete import Posterior
 from jaxem.latents.latent import Inferred
+from jaxem.linalg import in_runs
 from jaxem.reduction import Block, map_blocks, sum_blocks, weighted
 from jaxem.tracing import shortcut
 from jaxem.trees import PyTree
@@ -172,8 +173,7 @@ def _guarded_pass(problem: Problem, params: Params, setting: Setting, settled: b
             posterior, accumulate = run_kernel(problem, params, kernel, block)
             evidence = posterior.log_evidence if problem.is_local else jnp.zeros_like(block.weights)
             # In a shard on a CPU, a sum to one number is eight times as slow as one to a few.
-            evidence = jnp.pad(weighted(evidence, block.weights), (0, -len(evidence) % 16))
-            return evidence.reshape(-1, 16).sum(0), accumulate(posterior)
+            return in_runs(weighted(evidence, block.weights), 16).sum(0), accumulate(posterior)
 
         def plainly() -> tuple[Array, PyTree]:
             evidence, raw = sum_blocks(sums, problem.rows, block_size_for(problem, kernel))

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxem.linalg import in_runs
+
 _TERMS = 16
 
 
@@ -45,4 +47,4 @@ def weighted_sums(x: Array, centres: Array, weights: Array) -> tuple[Array, Arra
 
 
 def _grouped(table: Array) -> Array:
-    return jnp.pad(table, ((0, -len(table) % _TERMS), (0, 0))).reshape(-1, _TERMS, table.shape[1])
+    return in_runs(table, _TERMS)

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxem.families.ellipsoids import AlignedEllipsoids, Ellipsoids, Moments
 from jaxem.form import Kernel, Linear, Setting, Statistics, cancellation_limit, ratio_or, smallest_count
 from jaxem.latents.discrete import IMPOSSIBLE, Posterior
-from jaxem.linalg import LOG_2PI
+from jaxem.linalg import LOG_2PI, with_ones
 from jaxem.tracing import written_out
 
 Refit = Callable[[Array, Moments], Ellipsoids]
@@ -66,7 +66,7 @@ def _dense(normals: Ellipsoids, means: Array, setting: Setting) -> Expansion:
     places[rows, columns] = places[columns, rows] = np.arange(len(rows))
 
     def features(x: Array) -> Array:
-        lifted = jnp.concatenate([jnp.ones_like(x[:1]), x])
+        lifted = with_ones(x)
         return lifted[rows] * lifted[columns]
 
     return natural, features, lambda averages: (averages[:, 1 : size + 1], averages[:, places[1:, 1:]])

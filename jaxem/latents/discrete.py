@@ -16,6 +16,7 @@ from jaxem import lanes
 from jaxem.latents.choosing import first_maximum
 from jaxem.latents.grouping import group_sums
 from jaxem.latents.latent import Answer, Inferred, Latent, LogJoint, Subject, Term, scalar_from
+from jaxem.linalg import in_runs
 from jaxem.reduction import weighted
 from jaxem.rows import Rows, untiled
 from jaxem.tracing import differentiated_as
@@ -62,7 +63,8 @@ class Posterior(NamedTuple):
         responsibilities = self.responsibilities
         if jax.default_backend() != "cpu" and len(self.weights) > _LONGEST_SUM:
             # A product may add its terms one by one, and would drift over a block of a million rows.
-            return jnp.einsum("kcb,fcb->ckf", _in_runs(responsibilities), _in_runs(features)).sum(0)
+            runs = (in_runs(table, _LONGEST_SUM, axis=1) for table in (responsibilities, features))
+            return jnp.einsum("kcb,fcb->ckf", *runs).sum(0)
         # XLA's CPU library transposes the right operand, so that should be the smaller one.
         # Without the barrier, XLA would fold the last transpose into the product and swap them back.
         # In a shard, XLA would carry out an operand's written transpose, which `inner` does without.
@@ -201,10 +203,6 @@ class Discrete(Enumerated):
         scores = jnp.where(ruled_out, IMPOSSIBLE, scores).T + self._log_latents(params).astype(rows.dtype)[:, None]
         groups = self.infer(scores, Rows(units.weights), units.weights)
         return groups._replace(log_evidence=groups.log_evidence + units.total(counts * top)[:, 0]), units.owners
-
-
-def _in_runs(table: Array) -> Array:
-    return jnp.pad(table, ((0, 0), (0, -table.shape[1] % _LONGEST_SUM))).reshape(len(table), -1, _LONGEST_SUM)
 
 
 def floored(scores: Array) -> Array:

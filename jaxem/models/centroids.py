@@ -18,6 +18,7 @@ from jaxem.families.gaussian import Gaussian
 from jaxem.form import Kernel, Linear, Params, Setting, Shapes, Statistics, Summary, cancellation_limit, ratio_or
 from jaxem.latents.choosing import FEW_VALUES
 from jaxem.latents.discrete import Discrete, Posterior
+from jaxem.linalg import with_ones
 from jaxem.model import Model
 from jaxem.models.points import standardize
 from jaxem.models.splitting import divide
@@ -165,7 +166,7 @@ class _Hard(Family):
                 return _scores_with_gaps(x, params["means"], centre)
             x = (x - centre).T
             # With many columns, the product's own transposition is faster than a copy with rows last.
-            return natural @ (_lifted(x) if len(x) < 32 else jnp.concatenate([jnp.ones_like(x.T[:, :1]), x.T], 1).T)
+            return natural @ (with_ones(x) if len(x) < 32 else jnp.concatenate([jnp.ones_like(x.T[:, :1]), x.T], 1).T)
 
         # Only the choice rests on the expanded distances, so their error must be small beside the centres' gaps.
         gaps = norms[:, None] + norms[None] - 2 * means @ means.T + jnp.diag(jnp.full_like(norms, jnp.inf))
@@ -173,7 +174,7 @@ class _Hard(Family):
         cancellation, width = lax.stop_gradient(terms / jnp.maximum(gaps.min(1), 0)), size + 2 * num_columns
         # So few operations run best on blocks that are long enough to be shared between cores.
         kernel = _kernel(params["means"], setting, scores, 0 if few and width <= _FEW_CENTRES else max(width, 256))
-        block = kernel.block if setting.gaps else Linear(kernel.block, natural, centre, _lifted, unit=gaps.min())
+        block = kernel.block if setting.gaps else Linear(kernel.block, natural, centre, with_ones, unit=gaps.min())
         return kernel._replace(block=block, cancellation=cancellation)
 
     def q(self, params: Params, stats: Statistics) -> Array:
@@ -186,10 +187,6 @@ class _Hard(Family):
 
     def fill(self, params: Params, x: Array, probabilities: Array, gaps: int) -> Array:
         return probabilities.T @ params["means"]
-
-
-def _lifted(x: Array) -> Array:
-    return jnp.concatenate([jnp.ones_like(x[:1]), x])
 
 
 def _residuals(x: Array, centres: Array) -> Array:
